@@ -1,0 +1,1 @@
+"""What the coordinator and the clients share: charter, identity, ledger and encrypted sum."""

@@ -1,0 +1,107 @@
+"""The charter: the roster and settings of one federation, signed by its admin."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from fedwarden.common.settings import Count, Deadlines, Defence, Run, Table, Training
+
+MAX_MEMBERS = 127
+RESERVED_NAMES = ("admin", "coordinator", "federation.toml")
+
+
+def _member_name(name: str) -> str:
+    name = unicodedata.normalize("NFC", name)
+    if not re.fullmatch(r"\w[\w.-]{0,31}", name) or name.casefold() in RESERVED_NAMES:
+        raise ValueError(
+            f"{name!r} cannot name a client; use up to 32 letters, digits, dots and dashes, "
+            "and not 'admin' or 'coordinator'"
+        )
+    return name
+
+
+def _host(host: str) -> str:
+    if host in ("0.0.0.0", "::") or not re.fullmatch(r"[A-Za-z0-9_.-]+|[0-9A-Fa-f]*:.*:.*", host):
+        raise ValueError(f"clients cannot dial {host!r}; give a host name or an IP address alone")
+    return host
+
+
+Name = Annotated[str, AfterValidator(_member_name)]
+Hex32 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class Address(Table):
+    """Where clients reach the coordinator."""
+
+    host: Annotated[str, AfterValidator(_host)] = "127.0.0.1"
+    port: Annotated[int, Field(ge=1, le=65535)] = 8470
+
+    @property
+    def loopback(self) -> bool:
+        return bool(re.fullmatch(r"localhost|::1|127(\.\d+){3}", self.host))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Member(Table):
+    """One client's public keys: Ed25519, X25519, and the SHA-256 of its TLS public key."""
+
+    name: Name
+    signing_key: Hex32
+    sealing_key: Hex32
+    tls_key: Hex32
+
+
+class Charter(Table):
+    """The contents of `federation.toml`."""
+
+    format: Literal[1] = 1
+    federation: str
+    version: Count = 1
+    authority: str
+    coordinator: Address = Address()
+    run: Run = Run()
+    training: Training = Training()
+    defence: Defence = Defence()
+    deadlines: Deadlines = Deadlines()
+    members: tuple[Member, ...]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        size, run = len(self.members), self.run
+        if not 3 <= size <= MAX_MEMBERS:
+            raise ValueError(f"a federation needs 3 to {MAX_MEMBERS} clients, not {size}")
+        for field in Member.model_fields:
+            values = [getattr(member, field).casefold() for member in self.members]
+            if repeated := [value for value in values if values.count(value) > 1]:
+                raise ValueError(
+                    f"two clients have the {field} {repeated[0]!r}; each needs its own"
+                )
+        if not run.min_cohort <= (run.cohort or size) <= size:
+            raise ValueError(
+                f"a cohort of {run.cohort or size} must lie between run.min_cohort "
+                f"({run.min_cohort}) and the number of clients ({size})"
+            )
+        return self
+
+    @cached_property
+    def roster(self) -> dict[str, Member]:
+        return {member.name: member for member in self.members}
+
+    @property
+    def quorum(self) -> int:
+        """A majority of the whole roster, however many are present."""
+        return len(self.members) // 2 + 1
+
+
+def digest(tables: Mapping[str, Any]) -> bytes:
+    """Hash a charter's values, so that comments, order and line ends do not matter."""
+    canonical = json.dumps(tables, sort_keys=True, separators=(",", ":"), default=str)
+    return hashlib.sha256(b"fedwarden charter\0" + canonical.encode()).digest()

@@ -1,0 +1,82 @@
+"""TOML files that people edit: parsed, validated, and faulted by line."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from fedwarden.common.errors import SetupError
+
+Model = TypeVar("Model", bound=BaseModel)
+MAX_BYTES = 1 << 20
+
+
+def read(path: Path, model: type[Model]) -> tuple[Model, dict[str, Any]]:
+    """Return the validated file and the tables as written."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise SetupError(f"{path} is over the limit of 1 MiB; is it the right file?")
+        text = path.read_text(encoding="utf-8-sig")
+        tables = tomllib.loads(text)
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise SetupError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(f"{path} is not valid TOML: {error}") from None
+    return validate(tables, model, str(path), text), tables
+
+
+def validate(tables: Mapping[str, Any], model: type[Model], source: str, text: str = "") -> Model:
+    """Check `tables` against `model`, naming every fault and its line in `text`."""
+    try:
+        return model.model_validate(tables)
+    except ValidationError as error:
+        faults = []
+        for fault in error.errors():
+            keys = [part for part in fault["loc"] if isinstance(part, str)]
+            problem = fault["msg"].removeprefix("Value error, ")
+            if fault["type"] == "extra_forbidden":
+                close = difflib.get_close_matches(keys[-1], list(_keys(model)), 1)
+                problem = "no such setting" + "".join(f"; did you mean {key!r}?" for key in close)
+            where = source + _line(text, fault["loc"])
+            faults.append(": ".join(filter(None, [where, ".".join(keys), problem])))
+        raise SetupError("\n".join(faults)) from None
+
+
+def assign(tables: dict[str, Any], assignment: str) -> None:
+    """Apply a `table.key=value` from the command line. Validation converts the value."""
+    path, equals, value = assignment.partition("=")
+    *parents, key = path.strip().split(".")
+    for parent in parents:
+        tables = tables.setdefault(parent, {}) if isinstance(tables, dict) else tables
+    if not equals or not isinstance(tables, dict):
+        raise SetupError(f"{assignment!r} is not a setting; write one like training.epochs=2")
+    tables[key] = value.strip()
+
+
+def _keys(annotation: Any) -> Iterator[str]:
+    for name, field in getattr(annotation, "model_fields", {}).items():
+        yield name
+        yield from _keys(field.annotation)
+    for argument in get_args(annotation):
+        yield from _keys(argument)
+
+
+def _line(text: str, location: tuple[int | str, ...]) -> str:
+    """Follow a key path down the text, as far as it can be found."""
+    line, pattern, lines = 0, "", text.split("\n")
+    for part in location:
+        if isinstance(part, str):
+            pattern = rf"\s*(\[+([\w.]+\.)?)?{re.escape(part)}\s*[=\]]"
+        found = [n for n in range(line, len(lines)) if re.match(pattern, lines[n])]
+        # An index into [[tables]] skips that many further headers.
+        skip = 1 if isinstance(part, str) else part
+        if 0 < skip <= len(found):
+            line = found[skip - 1] + 1
+    return f", line {line}" if line else ""

@@ -1,0 +1,55 @@
+"""What a protocol state machine asks its driver to do.
+
+Machines are generators of effects. The driver must finish each effect before it takes the next,
+which is how a signature reaches the disk before it reaches the network.
+"""
+
+import logging
+from collections.abc import Generator
+from dataclasses import dataclass
+
+from fedwarden.proto.v1 import federation_pb2 as wire
+
+
+@dataclass(frozen=True)
+class Append:
+    """Store the next certificate durably."""
+
+    height: int
+    certificate: bytes
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Store an item durably in the vault that the machine reads."""
+
+    name: str
+    content: bytes
+
+
+@dataclass(frozen=True)
+class Forget:
+    """Remove an item from the vault."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Log:
+    text: str
+    level: int = logging.INFO
+
+
+@dataclass(frozen=True)
+class SendUp:
+    message: wire.Up
+
+
+@dataclass(frozen=True)
+class SendDown:
+    members: tuple[str, ...]
+    message: wire.Down
+
+
+Effect = Append | Keep | Forget | Log | SendUp | SendDown
+Effects = Generator[Effect, None, None]

@@ -1,0 +1,85 @@
+"""A verified ledger: certificates that chain back to the charter."""
+
+import hashlib
+from collections.abc import Iterable
+
+from fedwarden.common.charter import Charter
+from fedwarden.common.errors import HaltedError, PeerError, StorageError
+from fedwarden.common.ledger.decisions import FORMAT
+from fedwarden.common.ledger.history import History, Step
+from fedwarden.common.ledger.statements import parse, verify_all
+from fedwarden.proto.v1 import ledger_pb2 as pb
+
+
+class Chain:
+    """Admits only entries that follow the head and that a majority of the roster endorsed."""
+
+    def __init__(
+        self, charter: Charter, charter_digest: bytes, stored: Iterable[bytes] = ()
+    ) -> None:
+        self._charter_digest = charter_digest
+        self.history = History(charter, charter_digest)
+        self.certificates: list[bytes] = []
+        self.heads = [charter_digest]  # The head at each height.
+        self._checked: pb.Certificate | None = None
+        for serialised in stored:
+            try:
+                self.append(parse(pb.Certificate, serialised))
+            except PeerError as error:
+                raise StorageError(
+                    f"entry {self.history.height} of the ledger does not verify: {error}. Restore "
+                    "state/ledger.db from a backup, or copy another party's."
+                ) from None
+
+    def check_next(self, certificate: pb.Certificate) -> None:
+        """Refuse anything but a valid certificate for the next entry."""
+        if certificate != self._checked:
+            _endorsers(certificate, self.history)
+            self._checked = certificate
+
+    def append(self, certificate: pb.Certificate) -> pb.Entry:
+        """Verify the next certificate and advance the history."""
+        self.check_next(certificate)
+        self._checked = None
+        entry = self.history.apply(certificate.entry)
+        self.certificates.append(certificate.SerializeToString())
+        self.heads.append(self.history.head)
+        return entry
+
+    def check_old(self, certificate: pb.Certificate, height: int) -> None:
+        """Compare a certificate with ours at a height that we have passed.
+
+        Raises:
+            HaltedError: Both are valid, and they differ.
+        """
+        if hashlib.sha256(certificate.entry).digest() == self.heads[height + 1]:
+            return
+        earlier = Chain(self.history.charter, self._charter_digest, self.certificates[:height])
+        ours = pb.Certificate.FromString(self.certificates[height])
+        both = _endorsers(certificate, earlier.history) & _endorsers(ours, earlier.history)
+        raise HaltedError(
+            f"two conflicting certificates exist for ledger entry {height}, so the coordinator has "
+            f"shown clients different histories. Both were signed by {', '.join(sorted(both))}. "
+            "Keep every kit as evidence, and found a new federation without them."
+        )
+
+
+def _endorsers(certificate: pb.Certificate, history: History) -> set[str]:
+    entry = parse(pb.Entry, certificate.entry)
+    if entry.format != FORMAT:
+        raise PeerError(
+            f"an entry has format {entry.format}, which needs another fedwarden release"
+        )
+    if (entry.height, entry.parent) != (history.height, history.head):
+        raise PeerError("an entry does not follow the one before it")
+    if history.step in (Step.FINISHED, Step.HALTED):
+        raise PeerError("an entry follows the end of the run")
+    digest = hashlib.sha256(certificate.entry).digest()
+    endorsements = verify_all(certificate.endorsements, history)
+    if any(statement.says.endorsement.entry != digest for statement in endorsements):
+        raise PeerError("an entry is not the one that was endorsed")
+    if len(endorsements) < history.charter.quorum:
+        raise PeerError(
+            f"an entry has {len(endorsements)} of {history.charter.quorum} endorsements"
+        )
+    return {statement.signer for statement in endorsements}
