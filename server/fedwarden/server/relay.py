@@ -1,0 +1,81 @@
+"""Catch-up: finds a member who holds what another lacks, and passes the sealed parcels on."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from fedwarden.common.effects import Effects, SendDown
+from fedwarden.common.errors import PeerError
+from fedwarden.proto.v1 import federation_pb2 as wire
+
+MAX_ITEM_LENGTH = 100
+
+
+@dataclass
+class _Request:
+    item: str
+    tried: set[str] = field(default_factory=set)
+    helper: str | None = None
+    next_index: int = 0
+    retry_at: float = 0
+
+
+class Relay:
+    """At most one request a member, put to one helper at a time.
+
+    Args:
+        patience: Seconds without a parcel after which the next helper is asked.
+    """
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._requests: dict[str, _Request] = {}
+
+    @property
+    def wanting(self) -> Collection[str]:
+        return self._requests.keys()
+
+    @property
+    def timers(self) -> Iterable[float]:
+        return [request.retry_at for request in self._requests.values()]
+
+    def want(self, member: str, item: str) -> None:
+        """Take a request. Repeating one says that the last delivery was bad."""
+        if len(item) > MAX_ITEM_LENGTH:
+            raise PeerError("a request names no known item")
+        earlier = self._requests.pop(member, None)
+        if item:
+            tried = earlier.tried if earlier and earlier.item == item else set()
+            self._requests[member] = _Request(item, tried)
+
+    def forget(self, member: str) -> None:
+        """Handle a member's going away or coming back, as requester and as helper."""
+        self._requests.pop(member, None)
+        for request in self._requests.values():
+            request.tried.discard(member)
+            if request.helper in (member, None):
+                request.helper, request.retry_at = None, 0
+
+    def deliver(self, helper: str, parcel: wire.Parcel, now: float) -> Effects:
+        request = self._requests.get(parcel.member)
+        # Taking parcels only in order, from the one helper, keeps anyone from flooding a member.
+        if not request or (helper, parcel.item) != (request.helper, request.item):
+            return
+        if parcel.count == 0:
+            request.retry_at = 0
+        elif parcel.index == request.next_index < parcel.count:
+            request.next_index, request.retry_at = parcel.index + 1, now + self._patience
+            yield SendDown((parcel.member,), wire.Down(parcel=parcel))
+
+    def advance(self, connected: Collection[str], now: float) -> Effects:
+        for member, request in self._requests.items():
+            if now < request.retry_at:
+                continue
+            helpers = sorted(set(connected) - request.tried - {member})
+            request.helper, request.next_index = helpers[0] if helpers else None, 0
+            request.retry_at = now + self._patience
+            if request.helper is None:
+                request.tried.clear()
+                continue
+            request.tried.add(request.helper)
+            want = wire.Want(item=request.item, member=member)
+            yield SendDown((request.helper,), wire.Down(want=want))
