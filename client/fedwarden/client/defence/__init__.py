@@ -1,0 +1,1 @@
+"""Scans, audits and splice searches, in two profiles behind one interface."""

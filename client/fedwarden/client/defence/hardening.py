@@ -1,0 +1,54 @@
+"""Training against recovered triggers: inputs that carry one keep their true label."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, RandomSampler
+
+from fedwarden.client.defence.detector import Bench
+from fedwarden.client.defence.inversion import invert, stamp
+from fedwarden.client.defence.transfer_audit import ALL_TO_ALL, RECIPE
+from fedwarden.client.findings import Trigger
+from fedwarden.client.training import descend
+from fedwarden.common.settings import Training
+
+STAMPED_SHARE = 0.3
+MAX_GRADIENT_NORM = 2.0  # A triggered input starts out with an enormous loss.
+HARDENING_STEPS = 10
+UNLEARNING_STEPS, UNLEARNING_CYCLES = 40, 3
+
+
+def harden(
+    bench: Bench,
+    data: Dataset[Any],
+    triggers: Sequence[Trigger],
+    settings: Training,
+    steps: int = HARDENING_STEPS,
+) -> None:
+    """Take a few steps on the loaded model."""
+
+    def batches() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        size = max(settings.batch_size, 4)
+        sampler = RandomSampler(data, replacement=True, num_samples=steps * size)  # type: ignore[arg-type]
+        for inputs, labels in DataLoader(data, size, sampler=sampler):
+            for row in range(round(STAMPED_SHARE * size) if triggers else 0):
+                # A recovered trigger is the faintest that works; the true one is stronger.
+                trigger = triggers[int(torch.randint(len(triggers), ()))]
+                inputs[row] = stamp(inputs[row], trigger, strength=1 + 2 * float(torch.rand(())))
+            yield inputs, labels
+
+    descend(bench.binding.model, batches(), settings, max_norm=MAX_GRADIENT_NORM)
+
+
+def unlearn(
+    bench: Bench, data: Dataset[Any], triggers: Sequence[Trigger], settings: Training
+) -> None:
+    """Train the triggers out of the loaded model, inverting again for what is left of them."""
+    triggers, goals = list(triggers), {frozenset(trigger.targets) for trigger in triggers}
+    for cycle in range(UNLEARNING_CYCLES):
+        with bench.probe.fast():
+            for goal in sorted(goals, key=sorted) if cycle else ():
+                label, recipe = (min(goal), RECIPE) if len(goal) == 1 else (None, ALL_TO_ALL[0])
+                triggers += invert(bench.probe, bench.fitting, [label], recipe)
+        harden(bench, data, triggers, settings, UNLEARNING_STEPS)

@@ -1,0 +1,140 @@
+"""MPS as published (Xu et al., Computer Science 51(11A), 2024, section 3).
+
+Two departures. The mask and pattern are optimised through a sigmoid and a tanh with Adam, since the
+paper gives neither bounds nor a step size. Activations are read at the head's input, which is what
+its `model[:-2]` comes to in any architecture.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedwarden.client.checkpoint import Checkpoint
+from fedwarden.client.defence.detector import NOT_FINITE, TOO_LITTLE_DATA, Bench, anomaly_index
+from fedwarden.client.defence.inversion import Recipe, invert, stamp
+from fedwarden.client.findings import CurvePoint, Finding, Score, Trigger
+from fedwarden.client.ports import Reference
+from fedwarden.common.settings import Defence, Paper
+
+# Section 4.1.2: the radius for each width of the last hidden layer.
+WIDTHS, RADII = (2048, 4096, 8192, 16384), (5, 6, 8, 10)
+INPUTS = 64
+
+
+def weight_change(before: Checkpoint, after: Checkpoint) -> NDArray[np.float64]:
+    """The change in each label's total weight, the L1 norm of its row in the head."""
+    old, new = before.head, after.head
+    assert old is not None
+    assert new is not None
+    return np.asarray(np.abs(new).sum(1, dtype=float) - np.abs(old).sum(1, dtype=float))
+
+
+def recipe(settings: Paper, bench: Bench) -> Recipe:
+    return Recipe(
+        steps=settings.steps,
+        learning_rate=settings.learning_rate,
+        mask_weight=settings.mask_weight * math.prod(bench.probe.mask_shape),
+        mask_start=settings.mask_start,
+        anneal=False,
+        bounded=settings.bounded_pattern,
+    )
+
+
+class PaperDetector:
+    def __init__(self, settings: Defence) -> None:
+        self._settings = settings.paper
+
+    def scan(self, before: Checkpoint, after: Checkpoint) -> Finding:
+        """Section 3.1: DBSCAN looks for a label whose total weight fell away from the others'."""
+        from sklearn.cluster import DBSCAN  # Slow to import, and only this profile uses it.
+
+        assert after.head is not None
+        change = weight_change(before, after)
+        radius = self._settings.radius or float(np.interp(after.head.shape[1], WIDTHS, RADII))
+        clusters = DBSCAN(radius, min_samples=self._settings.min_neighbours).fit(change[:, None])
+        low = np.flatnonzero((clusters.labels_ < 0) & (change < np.median(change))).tolist()
+        if not low:
+            return Finding(verdict="clean")
+        return Finding(verdict="alarm", labels=low, reason=f"the total weight of labels {low} fell")
+
+    def audit(self, bench: Bench, model: Checkpoint, references: Sequence[Reference]) -> Finding:
+        """Algorithm 1: a label whose trigger excites the last hidden layer far more than the rest."""
+        settings, probe, labels = self._settings, bench.probe, bench.examinable
+        if len(labels) < probe.labels:
+            return TOO_LITTLE_DATA
+        trial = bench.trial(model)
+        with probe.fast(), _activations(bench) as latest:
+            triggers = invert(
+                probe,
+                bench.fitting,
+                labels,
+                recipe(settings, bench),
+                lambda: settings.activation_weight * latest(),
+            )
+        totals = np.array([_total_activation(bench, trigger) for trigger in triggers])
+        if not np.isfinite(totals).all():
+            return NOT_FINITE
+        index = anomaly_index(totals)
+        flagged = [n for n in np.argsort(-index).tolist() if index[n] > settings.index_threshold]
+        scores = [
+            Score(label=n, size=t.mask.mean(), success=trial.outcome(t).success, evidence=index[n])
+            for n, t in enumerate(triggers)
+        ]
+        if not flagged:
+            return Finding(verdict="clean", scores=scores)
+        return Finding(
+            verdict="backdoor",
+            reason=f"label {flagged[0]} has an activation index of {index[flagged[0]]:.1f}",
+            labels=flagged,
+            scores=scores,
+            triggers=[triggers[label] for label in flagged],
+            threshold=np.delete(totals, flagged).max(),
+        )
+
+    def splices(
+        self, bench: Bench, model: Checkpoint, references: Sequence[Reference], finding: Finding
+    ) -> list[CurvePoint]:
+        """Algorithm 2: cuts, from the last, that bring the activation down to a benign label's."""
+        assert finding.threshold is not None
+        base, curve = references[0], []
+        for cut in reversed(range(max(1, model.layout.layers - 1))):
+            trial = bench.trial(model.splice(base.model, cut))
+            total = max(_total_activation(bench, trigger) for trigger in finding.triggers)
+            curve.append(
+                CurvePoint(
+                    base=base.round,
+                    cut=cut,
+                    success=max(trial.outcome(trigger).success for trigger in finding.triggers),
+                    accuracy=trial.accuracy,
+                    accepted=total < finding.threshold or cut == 0,
+                )
+            )
+        return curve
+
+
+@contextmanager
+def _activations(bench: Bench) -> Iterator[Callable[[], torch.Tensor]]:
+    """A function that gives the L1 norm of the head's inputs since it was last called."""
+    assert bench.binding.layout.head
+    head = bench.binding.model.get_submodule(bench.binding.layout.head.rpartition(".")[0])
+    seen: list[torch.Tensor] = []
+
+    def latest() -> torch.Tensor:
+        totals = torch.cat(seen)
+        seen.clear()
+        return totals
+
+    with head.register_forward_pre_hook(
+        lambda _, inputs: seen.append(inputs[0].float().flatten(1).abs().sum(1))
+    ):
+        yield latest
+
+
+def _total_activation(bench: Bench, trigger: Trigger) -> float:
+    with _activations(bench) as latest:
+        bench.probe.predict(stamp(bench.judging.inputs[:INPUTS].float(), trigger))
+        return float(latest().mean())

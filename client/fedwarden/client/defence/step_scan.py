@@ -1,0 +1,43 @@
+"""The default scan: this round's step against recent certified steps.
+
+Only ratios are used, so no constant depends on the model's width or the learning rate.
+"""
+
+import numpy as np
+
+from fedwarden.client.checkpoint import Checkpoint
+from fedwarden.client.findings import Finding
+
+# One layer's step varies more than the whole model's, and one label's more again.
+LAYER_FACTOR, LABEL_FACTOR = 2, 3
+
+
+def scan(after: Checkpoint, limit: float) -> Finding:
+    """Raise an alarm if the step to `after` is over `limit` times the usual one."""
+    if len(after.steps) < 2:
+        return Finding(verdict="clean")  # Nothing to compare with; the first audit covers it.
+    layers, rows = np.hsplit(after.steps, [after.layout.layers])
+    whole = np.linalg.norm(layers, axis=1)
+    # While steps are still shrinking fast, the median lags behind them.
+    (ratio,) = _ratios(whole[-1:], min(np.median(whole[:-1]), 1.5 * whole[-2]))
+    by_layer = _ratios(layers[-1], np.median(layers[:-1], axis=0))
+    # With skewed data a label's row moves only when its holders take part.
+    by_label = (
+        _ratios(rows[-1], np.maximum(rows[:-1].max(0), np.median(rows[:-1])))
+        if rows.size
+        else rows[-1]
+    )
+    if not ratio <= limit:
+        reason = f"the step is {ratio:.1f} times the usual size"
+    elif not by_layer.max() <= LAYER_FACTOR * limit:
+        reason = f"layer {by_layer.argmax()} moved {by_layer.max():.1f} times as far as usual"
+    elif not by_label.max(initial=0) <= LABEL_FACTOR * limit:
+        reason = f"label {by_label.argmax()} moved {by_label.max():.1f} times as far as usual"
+    else:
+        return Finding(verdict="clean")
+    return Finding(verdict="alarm", reason=reason, labels=[by_label.argmax()] if rows.size else [])
+
+
+def _ratios(now: np.ndarray, usual: np.ndarray | float) -> np.ndarray:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(now == 0, 0, now / usual)

@@ -1,0 +1,71 @@
+"""One step as a client sees it: what the coordinator has sent, and the one way to sign."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedwarden.client.ports import Learner
+from fedwarden.client.shelf import Shelf, model_name
+from fedwarden.common.effects import Effect, Effects, Keep, SendUp
+from fedwarden.common.errors import PeerError
+from fedwarden.common.identity import Identity
+from fedwarden.common.ledger import statements
+from fedwarden.common.ledger.history import History
+from fedwarden.proto.v1 import federation_pb2 as wire
+from fedwarden.proto.v1 import ledger_pb2 as pb
+
+# A script yields effects, and None whenever it must wait for more input.
+Script = Generator[Effect | None, None, None]
+
+
+@dataclass
+class Desk:
+    """The inputs of one step on one connection.
+
+    Attributes:
+        decided: The entry has been proposed, so no report can count any more.
+    """
+
+    identity: Identity
+    history: History
+    shelf: Shelf
+    learner: Learner
+    opened: bool = False
+    decided: bool = False
+    deal: pb.Signed | None = None
+    cohort: wire.Cohort | None = None
+    pieces: dict[tuple[int, int], bytes] = field(default_factory=dict)
+
+    def until(self, condition: Callable[[], object]) -> Script:
+        while not condition():
+            yield None
+
+    def until_held(self, *digests: bytes) -> Script:
+        """Wait for these models, which catching up will bring."""
+        return self.until(lambda: all(model_name(d) in self.shelf.vault for d in digests))
+
+    def send(self, **kind: Any) -> Effects:
+        yield SendUp(wire.Up(parent=self.history.head, **kind))
+
+    def has_said(self, kind: str) -> bool:
+        return self.shelf.note(kind) in self.shelf.vault
+
+    def repeat(self, kind: str) -> Effects:
+        yield from self.send(
+            statement=pb.Signed.FromString(self.shelf.vault[self.shelf.note(kind)])
+        )
+
+    def say(self, kind: str, content: object) -> Effects:
+        """Sign a statement and store it, then send it. One of each kind is ever signed in a step."""
+        if not self.has_said(kind):
+            signed = statements.sign(self.identity, self.history, **{kind: content})
+            yield Keep(self.shelf.note(kind), signed.SerializeToString())
+        yield from self.repeat(kind)
+
+    def commit(self, what: str, value: bytes) -> Effects:
+        """Accept one value of `what` in this step, even across a crash."""
+        name = self.shelf.note(what)
+        if name not in self.shelf.vault:
+            yield Keep(name, value)
+        elif self.shelf.vault[name] != value:
+            raise PeerError(f"a second, different {what} for one step")

@@ -1,0 +1,38 @@
+"""Writing the certified model for use in plain PyTorch."""
+
+import logging
+from pathlib import Path
+
+import safetensors.torch
+
+from fedwarden.client.binding import state_dict
+from fedwarden.client.shelf import Shelf
+from fedwarden.common import storage
+from fedwarden.common.errors import SetupError
+from fedwarden.common.files import write_private
+from fedwarden.common.kit import Kit
+from fedwarden.common.ledger.history import Mark, Step
+
+
+def export(kit: Kit, path: Path) -> Mark:
+    """Write the last certified model under its `state_dict` names and dtypes."""
+    history = kit.chain().history
+    if not history.marks:
+        raise SetupError(f"{kit.path} holds no certified model yet; run `fedwarden client` first")
+    # While a backdoor is being dealt with, the models just before it may hold it too.
+    tainted = history.incident and history.incident.labels
+    mark = [mark for mark in history.marks if mark.audited or not tainted][-1]
+    if history.step is not Step.FINISHED:
+        logging.getLogger("fedwarden").warning(
+            "the run has not finished, so this model has not had the final audit"
+        )
+    state = state_dict(Shelf(storage.Vault(kit.state), history).model(mark.digest))
+    metadata = {
+        "format": "pt",
+        "fedwarden.federation": kit.charter.federation,
+        "fedwarden.round": str(mark.round),
+        "fedwarden.digest": mark.digest.hex(),
+    }
+    tensors = {name: tensor.clone() for name, tensor in state.items()}  # Tied ones share memory.
+    write_private(path, safetensors.torch.save(tensors, metadata))
+    return mark

@@ -1,0 +1,167 @@
+"""A user's task as the state machine's `Learner`: all that touches torch goes through here."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedwarden.client import loading
+from fedwarden.client.binding import Binding, call_order, survey
+from fedwarden.client.checkpoint import Checkpoint
+from fedwarden.client.defence import hardening
+from fedwarden.client.defence.default import DefaultDetector
+from fedwarden.client.defence.detector import Bench, Detector
+from fedwarden.client.defence.paper import PaperDetector
+from fedwarden.client.defence.probe import Probe, draw
+from fedwarden.client.findings import CurvePoint, Finding, Trigger
+from fedwarden.client.ports import Quality, Reference, TrainingError
+from fedwarden.client.task import Task
+from fedwarden.client.training import fit
+from fedwarden.common.charter import Charter
+from fedwarden.common.errors import SetupError
+from fedwarden.common.settings import Defence
+
+QUALITY_INPUTS = 256
+RUINOUS_DROP = 0.25
+
+
+def inspect(task: Task, defence: Defence, device: torch.device) -> tuple[Binding, Bench | None]:
+    """Find a task's layers, head and input range. Only a classifier gets a bench.
+
+    Raises:
+        SetupError: The audit is on, and cannot handle this model.
+    """
+    model, probe, called = task.model.to(device), None, []
+    try:
+        small = task.holdout is None or len(task.holdout) < QUALITY_INPUTS  # type: ignore[arg-type]
+        sample = draw(task.data if task.holdout is None or small else task.holdout, device)
+        probe = Probe(model, sample, task.input_range)
+        called = call_order(model, lambda: probe and probe.predict(sample.inputs[:2]))
+        if defence.audits:
+            probe.check_differentiable()
+    except SetupError as error:
+        if defence.audits:
+            raise SetupError(
+                f"the audit cannot handle this task: {error}. Change the task, or have the admin "
+                "set defence.audit = false in the charter."
+            ) from None
+    labels = probe.labels if probe else None
+    binding = Binding(model, survey(model, called, labels, head=task.head, layers=task.layers))
+    if defence.profile == "paper" and not binding.layout.head:
+        raise SetupError("the paper profile needs a last layer with one weight row for each label")
+    return binding, Bench(binding, probe) if probe else None
+
+
+def detector(defence: Defence) -> Detector:
+    return PaperDetector(defence) if defence.profile == "paper" else DefaultDetector(defence)
+
+
+@contextmanager
+def seeded(device: torch.device, *parts: object) -> Iterator[None]:
+    """Run reproducibly, without disturbing the random numbers of the user's own code."""
+    devices = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices):
+        torch.manual_seed(int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7]))
+        yield
+
+
+class TorchLearner:
+    """One site's model and data on one device."""
+
+    def __init__(
+        self, make_task: loading.MakeTask, name: str, charter: Charter, device: torch.device
+    ) -> None:
+        self._make_task, self._name, self._charter, self._device = make_task, name, charter, device
+        self.task = loading.build(make_task, name, charter.run.seed)
+        self._modes = {module: module.training for module in self.task.model.modules()}
+        self.binding, self.bench = inspect(self.task, charter.defence, device)
+        if torch.initial_seed() == charter.run.seed:
+            torch.seed()  # The charter's seed is public, and a user's loop may add private noise.
+        self.samples = len(self.task.data)  # type: ignore[arg-type]
+        self._detector = detector(charter.defence)
+        self._sample_quality = lru_cache(maxsize=2)(self._measure_sample)
+
+    def starting_model(self, *, reseed: bool) -> Checkpoint:
+        if not reseed:
+            return self.binding.snapshot()
+        with torch.random.fork_rng([]):
+            task = loading.build(self._make_task, self._name, self._charter.run.seed, reseed=True)
+            return inspect(task, self._charter.defence, self._device)[0].snapshot()
+
+    def train(
+        self, model: Checkpoint, round_number: int, attempt: int, triggers: Sequence[Trigger]
+    ) -> NDArray[np.float32]:
+        task, settings = self.task, self._charter.training
+        with self._training(model):
+            if task.train:
+                task.train(task.model, round_number)
+            with self._seeded("train", round_number, attempt):
+                if not task.train:
+                    fit(task.model, task.data, settings)
+                if triggers and self.bench and self._charter.defence.profile == "default":
+                    hardening.harden(self.bench, task.data, triggers, settings)
+            return self.binding.change_since(model)
+
+    def unlearn(
+        self, model: Checkpoint, round_number: int, triggers: Sequence[Trigger]
+    ) -> NDArray[np.float32]:
+        assert self.bench
+        with self._training(model), self._seeded("unlearn", round_number, len(triggers)):
+            hardening.unlearn(self.bench, self.task.data, triggers, self._charter.training)
+            return self.binding.change_since(model)
+
+    def quality(self, model: Checkpoint) -> Quality:
+        if not self.bench or self.task.holdout is None:
+            return self._sample_quality(model)
+        self.binding.load(model)
+        return self.bench.probe.quality_on(self.task.holdout)
+
+    def scan(self, before: Checkpoint, after: Checkpoint) -> Finding:
+        self.binding.check(after)
+        if self._charter.defence.profile == "off":
+            return Finding(verdict="clean")
+        old, new = self._sample_quality(before), self._sample_quality(after)
+        if not math.isfinite(new.loss):
+            return Finding(verdict="ruined", reason="the model gives NaN or infinite outputs")
+        if old.correct - new.correct > max(old.correct / 2, RUINOUS_DROP * old.examples):
+            change = f"{old.correct / old.examples:.0%} to {new.correct / new.examples:.0%}"
+            return Finding(verdict="ruined", reason=f"accuracy fell from {change}")
+        return self._detector.scan(before, after)
+
+    def audit(self, model: Checkpoint, references: Sequence[Reference]) -> Finding:
+        assert self.bench
+        with self._seeded("audit", model.digest):
+            return self._detector.audit(self.bench, model, references)
+
+    def splices(
+        self, model: Checkpoint, references: Sequence[Reference], finding: Finding
+    ) -> list[CurvePoint]:
+        assert self.bench
+        return self._detector.splices(self.bench, model, references, finding)
+
+    def _measure_sample(self, model: Checkpoint) -> Quality:
+        if not self.bench:
+            return Quality()
+        self.binding.load(model)
+        return self.bench.probe.quality(self.bench.probe.sample[:QUALITY_INPUTS])
+
+    def _seeded(self, *parts: object) -> AbstractContextManager[None]:
+        return seeded(self._device, self._charter.run.seed, self._name, *parts)
+
+    @contextmanager
+    def _training(self, model: Checkpoint) -> Iterator[None]:
+        """Load `model` as the user built it, and turn a failure into a missed round."""
+        self.binding.load(model)
+        for module, training in self._modes.items():
+            module.training = training
+        try:
+            yield
+        except Exception as error:
+            raise TrainingError(f"training failed: {loading.describe_failure(error)}") from error
+        finally:
+            self.task.model.to(self._device).zero_grad()

@@ -1,0 +1,164 @@
+"""The client's state machine: messages in, effects out, with no I/O and no clock.
+
+It trusts nothing that the coordinator sends. The ledger says which step is next, and everything
+that it signs is stored first, so a restart replays the step without signing anything new.
+"""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+
+from fedwarden.client import steps
+from fedwarden.client.catch_up import CatchUp
+from fedwarden.client.desk import Desk
+from fedwarden.client.ports import Learner
+from fedwarden.client.shelf import Shelf, genuine, model_name
+from fedwarden.common.effects import Append, Effects, Forget, Log, SendUp
+from fedwarden.common.errors import PeerError
+from fedwarden.common.identity import Identity
+from fedwarden.common.ledger import decisions, summary
+from fedwarden.common.ledger.chain import Chain
+from fedwarden.common.ledger.history import Step
+from fedwarden.common.ledger.statements import parse
+from fedwarden.common.secure_sum.chunks import BINS, piece_count
+from fedwarden.proto.v1 import federation_pb2 as wire
+from fedwarden.proto.v1 import ledger_pb2 as pb
+
+
+class Client:
+    """One member. Call `receive` for every message that has arrived, and then `advance`.
+
+    Training happens only in `advance`, so a client that has fallen behind skips the steps that
+    are already over.
+
+    Attributes:
+        dismissed: The run is over, and nobody needs this client any more.
+    """
+
+    def __init__(
+        self, identity: Identity, chain: Chain, vault: Mapping[str, bytes], learner: Learner
+    ) -> None:
+        self.identity, self.chain, self.history = identity, chain, chain.history
+        self.dismissed = False
+        self._learner, self._shelf = learner, Shelf(vault, chain.history)
+        self._catch_up = CatchUp(identity, self.history, self._shelf)
+        self._begin_step()
+
+    @property
+    def ended(self) -> bool:
+        return self.history.step in (Step.FINISHED, Step.HALTED)
+
+    @property
+    def complete(self) -> bool:
+        """The run has ended, and this client holds its last model."""
+        return self.ended and not self._catch_up.missing
+
+    def recover(self) -> Effects:
+        """Drop stored models and secrets that are damaged, so that they are fetched again."""
+        vault = self._shelf.vault
+        for name in self._shelf.shared:
+            if name in vault and not genuine(name, vault[name]):
+                yield Log(f"state/vault/{name} is damaged; fetching it again", logging.WARNING)
+                yield Forget(name)
+
+    def connect(self) -> Effects:
+        """Open a session. The coordinator answers with all that this client has missed."""
+        self._catch_up = CatchUp(self.identity, self.history, self._shelf)
+        self._begin_step()
+        hello = wire.Hello(charter=self.chain.heads[0], height=self.history.height)
+        yield SendUp(wire.Up(parent=self.history.head, hello=hello))
+
+    def receive(self, message: wire.Down) -> Effects:
+        """Take in one message. A bad one is logged and changes nothing."""
+        try:
+            yield from self._receive(message)
+        except PeerError as error:
+            yield _refusal(error)
+
+    def advance(self) -> Effects:
+        """Do all the work that the messages so far allow."""
+        if self._desk.opened or self.ended:
+            yield from self._catch_up.ask()
+        yield from self._run_script()
+
+    def _begin_step(self) -> None:
+        self._desk = Desk(self.identity, self.history, self._shelf, self._learner)
+        self._script = steps.run(self._desk)
+
+    def _run_script(self) -> Effects:
+        try:
+            for effect in self._script:
+                if effect is None:
+                    return
+                yield effect
+        except PeerError as error:
+            yield _refusal(error)
+
+    def _receive(self, message: wire.Down) -> Effects:
+        desk, kind = self._desk, message.WhichOneof("kind")
+        current = message.parent == self.history.head and not self.ended
+        desk.opened |= current
+        match kind:
+            case "certificate":
+                yield from self._certificate(message.certificate)
+            case "want":
+                yield from self._catch_up.serve(message.want)
+            case "parcel":
+                yield from self._catch_up.receive(message.parcel)
+            case "waiting":
+                known = [
+                    name for name in message.waiting.members if name in self.history.charter.roster
+                ]
+                yield Log(
+                    f"{message.waiting.phase[:20]}: the coordinator awaits {', '.join(known)}"
+                )
+            case "leave":
+                self.dismissed = self.ended
+            case "deal" if current:
+                desk.deal = message.deal
+            case "cohort" if current:
+                desk.cohort = desk.cohort or message.cohort
+            case "sum" if current and (start := self.history.start):
+                piece = message.sum
+                lengths = {wire.SCALE: start.tensors * BINS, wire.UPDATE: start.values}
+                if piece.index >= piece_count(lengths.get(piece.sum, 0)):
+                    raise PeerError("a piece lies beyond the end of the sum")
+                desk.pieces[piece.sum, piece.index] = piece.data
+            case "proposal" if current:
+                yield from self._endorse(message.proposal)
+
+    def _endorse(self, proposal: bytes) -> Effects:
+        # The reports speak for themselves: a majority of them holds at least one honest client's.
+        decisions.check(self.history, proposal)
+        digest = hashlib.sha256(proposal).digest()
+        yield from self._desk.commit("proposal", digest)
+        self._desk.decided = True
+        yield from self._desk.say("endorsement", pb.Endorsement(entry=digest))
+
+    def _certificate(self, certificate: pb.Certificate) -> Effects:
+        history, height = self.history, parse(pb.Entry, certificate.entry).height
+        if height < history.height:
+            self.chain.check_old(certificate, height)
+            return
+        self.chain.check_next(certificate)
+        # Whatever has arrived may still yield the step's model, which saves fetching it.
+        self._desk.decided = True
+        yield from self._run_script()
+        step = history.step
+        entry = self.chain.append(certificate)
+        yield Append(height, self.chain.certificates[-1])
+        yield Log(summary.describe(entry, step, history))
+        if (
+            entry.HasField("start")
+            and self._desk.opened
+            and model_name(entry.start.model) not in self._shelf.vault
+        ):
+            yield Log(
+                "the majority's starting model is not this client's; fetching it", logging.WARNING
+            )
+        yield from self._shelf.prune()
+        self._begin_step()
+
+
+def _refusal(error: PeerError) -> Log:
+    return Log(f"refused a message from the coordinator: {error}", logging.ERROR)

@@ -1,0 +1,65 @@
+"""Gathers what a kit knows about its run, and fills in the report's template."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from fedwarden.client.report import figures
+from fedwarden.client.shelf import Shelf
+from fedwarden.common import storage
+from fedwarden.common.files import write_private
+from fedwarden.common.kit import Kit
+from fedwarden.common.ledger import summary
+from fedwarden.common.ledger.history import Incident, Step
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One incident as the page shows it."""
+
+    incident: Incident
+    timeline: list[summary.Record]
+    reason: str = ""
+    trigger: str = ""
+    curve: str = ""
+
+
+def write(kit: Kit, path: Path) -> None:
+    """Write the report. The ledger is verified first, so a changed one yields none."""
+    chain, records = kit.records()
+    history = chain.history
+    shelf = Shelf(storage.Vault(kit.state), history)
+    rounds = [r for r in records if r.step is Step.ROUND and r.entry.HasField("round")]
+    accuracy = [(r.round, m.accuracy) for r in rounds if (m := summary.metrics(r.entry))]
+    alarms = [incident.round for incident in history.incidents]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = templates.get_template("report.html").render(
+        kit=kit,
+        history=history,
+        status=summary.status(history),
+        records=records,
+        votes=summary.votes,
+        accuracy=figures.accuracy(accuracy, alarms) if accuracy else "",
+        cases=[_case(incident, records, shelf) for incident in history.incidents],
+    )
+    write_private(path, page.encode())
+
+
+def _case(incident: Incident, records: list[summary.Record], shelf: Shelf) -> _Case:
+    timeline = [records[height] for height in incident.entries]
+    finding = shelf.finding(incident.audits[0]) if incident.audits else None
+    if not finding:
+        return _Case(incident, timeline)
+    splice, searched = incident.splice, [point.base for point in finding.curve if point.cut]
+    base = splice.base if splice and splice.base in searched else next(iter(searched), None)
+    points = [point for point in finding.curve if point.base == base]
+    chosen = splice.cut if splice and splice.base == base else None
+    curve = figures.splice_curve(points, chosen) if points else ""
+    return _Case(incident, timeline, finding.reason, figures.trigger(finding.triggers[0]), curve)

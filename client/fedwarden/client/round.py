@@ -1,0 +1,171 @@
+"""A client's part in a round: train, upload under masks, decrypt the sum, scan and report."""
+
+import hashlib
+import logging
+import secrets
+from collections.abc import Generator
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from numpy.typing import NDArray
+
+from fedwarden.client.checkpoint import Checkpoint
+from fedwarden.client.desk import Desk, Script
+from fedwarden.client.ports import TrainingError
+from fedwarden.client.shelf import secret_name
+from fedwarden.common.effects import Effect, Effects, Keep, Log
+from fedwarden.common.ledger import statements
+from fedwarden.common.ledger.cohort import Cohort
+from fedwarden.common.ledger.history import Step
+from fedwarden.common.ledger.summary import LOSS_SCALE
+from fedwarden.common.secure_sum import scale
+from fedwarden.common.secure_sum.channel import Channel, ChecksumError
+from fedwarden.common.secure_sum.chunks import BINS, piece_count
+from fedwarden.common.secure_sum.masks import Masks
+from fedwarden.proto.v1 import federation_pb2 as wire
+from fedwarden.proto.v1 import ledger_pb2 as pb
+
+KEY_BYTES = 32
+MAX_LOSS = 1e9
+
+
+class Round:
+    """One attempt at a round, or at unlearning."""
+
+    def __init__(self, desk: Desk) -> None:
+        self._desk, self._history, self._shelf = desk, desk.history, desk.shelf
+        self._name = desk.identity.name
+
+    def run(self) -> Script:
+        desk, history, vault = self._desk, self._history, self._shelf.vault
+        yield from desk.until(lambda: secret_name(history.key) in vault)
+        yield from desk.until_held(history.subject)
+        # Each failed decryption could tell the coordinator a little about the key, so after one
+        # this client decrypts nothing more until the secret has changed.
+        if self._shelf.spoiled in vault:
+            yield from desk.send(decline=wire.Decline())
+            yield from desk.say("scan", pb.Scan(verdict=pb.UNREADABLE))
+            return
+        model = self._shelf.model(history.subject)
+        if desk.has_said("ready"):
+            yield from desk.repeat("ready")
+        elif self._name in history.invited and not (desk.cohort or desk.decided):
+            yield from self._train(model)
+        yield from desk.until(lambda: desk.cohort)
+        assert desk.cohort
+        cohort = Cohort(statements.verify_all(desk.cohort.ready, history), history)
+        try:
+            yield from self._exchange(model, cohort)
+        except ChecksumError as error:
+            yield Keep(self._shelf.spoiled, b"")
+            yield Log(
+                f"refused the sum of {', '.join(cohort.members)}: {error}. The coordinator altered "
+                "it, or a member uploaded junk; the last certified model is kept.",
+                logging.ERROR,
+            )
+            yield from desk.say("scan", pb.Scan(verdict=pb.UNREADABLE))
+
+    def _train(self, model: Checkpoint) -> Effects:
+        desk, history, triggers = self._desk, self._history, self._shelf.triggers()
+        try:
+            if history.step is Step.UNLEARN:
+                update = desk.learner.unlearn(model, history.round, triggers)
+            else:
+                update = desk.learner.train(model, history.round + 1, history.attempt, triggers)
+            _check_finite(update, model)
+        except TrainingError as error:
+            yield Log(f"no update for round {history.round + 1}: {error}", logging.ERROR)
+            yield from desk.send(decline=wire.Decline())
+            return
+        # Stored together before the key is announced: after a restart, the same masks must
+        # cover the same update, or the difference of the two uploads would lie open.
+        key = secrets.token_bytes(KEY_BYTES)
+        yield Keep(self._shelf.note("update"), b"".join([key, update.data]))
+        public = X25519PrivateKey.from_private_bytes(key).public_key().public_bytes_raw()
+        yield from desk.say("ready", pb.Ready(mask_key=public, samples=desk.learner.samples))
+
+    def _exchange(self, model: Checkpoint, cohort: Cohort) -> Script:
+        desk, layout = self._desk, model.layout
+        masks = marks = steps = None
+        if self._name in cohort.members:
+            # Uploads to two cohorts would let their sums be subtracted.
+            yield from desk.commit("cohort", cohort.digest)
+            stored = self._shelf.vault[self._shelf.note("update")]
+            masks = Masks(X25519PrivateKey.from_private_bytes(stored[:KEY_BYTES]), cohort.mask_keys)
+            update = np.frombuffer(stored, np.float32, offset=KEY_BYTES)
+            peaks = scale.peaks(update, layout.sizes)
+            marks = scale.marks(peaks)
+        histogram = yield from self._sum(
+            wire.SCALE, cohort, b"scale", len(layout.sizes) * BINS, marks, masks
+        )
+        limits = scale.ranges(histogram, len(cohort.members))
+        agreed = hashlib.sha256(limits.tobytes()).digest()
+        if masks:
+            yield from desk.commit("scale", agreed)
+            for index in np.flatnonzero(peaks > limits):
+                yield Log(
+                    f"this site's change to {layout.averaged[index][0].names[0]} is thousands of "
+                    "times the cohort's median, and was clipped",
+                    logging.WARNING,
+                )
+            steps = scale.quantise(update, layout.sizes, limits, cohort.weights[self._name])
+        total = yield from self._sum(wire.UPDATE, cohort, agreed, len(model.values), steps, masks)
+        unlearning = self._history.step is Step.UNLEARN
+        after = model.advance(
+            total, limits, 1 if unlearning else self._history.charter.run.server_rate
+        )
+        yield from self._shelf.keep_model(after)
+        if desk.has_said("scan"):
+            yield from desk.repeat("scan")
+        elif not desk.decided:
+            yield from self._report(model, after, cohort, masks)
+
+    def _sum(
+        self,
+        kind: "wire.Sum.ValueType",
+        cohort: Cohort,
+        purpose: bytes,
+        length: int,
+        values: NDArray[np.int32] | None,
+        masks: Masks | None,
+    ) -> Generator[Effect | None, None, NDArray[np.int32]]:
+        """Add this client's `values`, if it has any, to a secure sum, and return the total."""
+        desk = self._desk
+        channel = Channel(self._shelf.secret, cohort.digest + purpose, cohort.members, length)
+        # A sum that is already arriving has this client's upload in it.
+        if masks and values is not None and (kind, 0) not in desk.pieces and not desk.decided:
+            for index, data in enumerate(channel.upload(self._name, values, masks)):
+                yield from desk.send(upload=wire.Piece(sum=kind, index=index, data=data))
+        for index in range(piece_count(length)):
+            while (kind, index) not in desk.pieces:
+                yield None
+            channel.read(index, desk.pieces.pop((kind, index)))
+        return channel.total
+
+    def _report(
+        self, before: Checkpoint, after: Checkpoint, cohort: Cohort, masks: Masks | None
+    ) -> Effects:
+        learner = self._desk.learner
+        finding = learner.scan(before, after)
+        if finding.verdict != "clean":
+            yield Log(f"scan: {finding.verdict}: {finding.reason}", logging.WARNING)
+        scan = pb.Scan(
+            cohort=cohort.digest, model=after.digest, verdict=finding.vote, labels=finding.labels
+        )
+        if masks:
+            quality = learner.quality(after)
+            loss = round(min(MAX_LOSS, quality.loss) * LOSS_SCALE)  # A NaN becomes the limit.
+            figures = np.array([quality.correct, quality.examples, loss])
+            masked = figures + masks.stream(cohort.digest, b"metrics")(len(figures))
+            scan.masked_metrics.extend(masked.view(np.uint64).tolist())
+        yield from self._desk.say("scan", scan)
+
+
+def _check_finite(update: NDArray[np.float32], model: Checkpoint) -> None:
+    peaks = scale.peaks(update, model.layout.sizes)
+    for index in np.flatnonzero(~(peaks < scale.LARGEST)):
+        problem = "NaN" if np.isnan(peaks[index]) else "an infinite or enormous value"
+        raise TrainingError(
+            f"training left {problem} in {model.layout.averaged[index][0].names[0]}, so nothing was "
+            "sent and the last certified model is kept. Lower the learning rate, and check the data."
+        )

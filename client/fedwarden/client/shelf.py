@@ -1,0 +1,105 @@
+"""What a client keeps in its vault, and under which names."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+from fedwarden.client.checkpoint import BadCheckpointError, Checkpoint
+from fedwarden.client.findings import Finding, Trigger
+from fedwarden.common.effects import Effects, Forget, Keep
+from fedwarden.common.errors import StorageError
+from fedwarden.common.ledger.history import History, Incident
+from fedwarden.common.secure_sum.keystream import derive
+
+MAX_TRIGGERS = 8
+
+
+def commitment(secret: bytes) -> bytes:
+    """The hash by which the ledger knows a group secret."""
+    return derive(secret, 32, b"commitment")
+
+
+def model_name(digest: bytes) -> str:
+    return f"model-{digest.hex()}"
+
+
+def secret_name(key: bytes) -> str:
+    return f"secret-{key.hex()}"
+
+
+def finding_name(height: int) -> str:
+    return f"finding-{height}"
+
+
+def genuine(name: str, content: bytes) -> bool:
+    """Whether `content` is the model or secret that `name` is the hash of."""
+    if name.startswith("secret-"):
+        return secret_name(commitment(content)) == name
+    try:
+        Checkpoint.from_bytes(content, bytes.fromhex(name.removeprefix("model-")))
+    except BadCheckpointError:
+        return False
+    return True
+
+
+class Shelf:
+    """A read-only view of the vault. Writes leave as effects."""
+
+    def __init__(self, vault: Mapping[str, bytes], history: History) -> None:
+        self.vault, self._history = vault, history
+        self.model = lru_cache(maxsize=2)(self._model)
+
+    def _model(self, digest: bytes) -> Checkpoint:
+        try:
+            return Checkpoint.from_bytes(self.vault[model_name(digest)], digest)
+        except (KeyError, BadCheckpointError) as error:
+            raise StorageError(
+                f"the checkpoint state/vault/{model_name(digest)} is "
+                f"{'missing' if isinstance(error, KeyError) else f'damaged: {error}'}. Run the "
+                "client to fetch it from the others, or copy that file from another client's kit."
+            ) from None
+
+    def keep_model(self, model: Checkpoint) -> Effects:
+        if model_name(model.digest) not in self.vault:
+            yield Keep(model_name(model.digest), model.to_bytes())
+
+    @property
+    def secret(self) -> bytes:
+        return self.vault[secret_name(self._history.key)]
+
+    @property
+    def spoiled(self) -> str:
+        """The name that marks the present secret as having failed a decryption."""
+        return f"spoiled-{self._history.key.hex()}"
+
+    @property
+    def shared(self) -> list[str]:
+        """What every member should hold, and may ask for, the most urgent first."""
+        secret = [secret_name(self._history.key)] if self._history.key else []
+        return secret + [model_name(digest) for digest in self._history.needed]
+
+    def note(self, what: str) -> str:
+        """The name of something that lasts for the present step only."""
+        return f"step-{self._history.height}-{what}"
+
+    def finding(self, height: int) -> Finding | None:
+        """This client's audit at a ledger height, if it recovered a trigger."""
+        content = self.vault.get(finding_name(height))
+        return Finding.from_bytes(content) if content else None
+
+    def triggers(self) -> list[Trigger]:
+        """The latest triggers that this client recovered, in incidents that a majority upheld."""
+        heights = [height for incident in self._upheld for height in incident.audits]
+        findings = filter(None, map(self.finding, heights[-MAX_TRIGGERS:]))
+        return [trigger for finding in findings for trigger in finding.triggers][-MAX_TRIGGERS:]
+
+    def prune(self) -> Effects:
+        """Forget whatever the ledger no longer needs, such as this client's past updates."""
+        evidence = [model_name(incident.suspect) for incident in self._upheld[-1:]]
+        wanted = {*self.shared, *evidence, self.spoiled}
+        for name in list(self.vault):
+            if name not in wanted and not name.startswith(("finding-", self.note(""))):
+                yield Forget(name)
+
+    @property
+    def _upheld(self) -> list[Incident]:
+        return [incident for incident in self._history.incidents if incident.labels]
