@@ -1,0 +1,1 @@
+"""The `fedwarden` command. Heavy imports wait until a command needs them."""

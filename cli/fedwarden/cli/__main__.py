@@ -1,0 +1,3 @@
+from fedwarden.cli.main import main
+
+main()

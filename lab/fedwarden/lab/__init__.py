@@ -1,0 +1,1 @@
+"""Data sets, reference models, attacks, experiments and the demo."""

@@ -1,0 +1,73 @@
+"""The demo's task: five sites share a slice of Fashion-MNIST, and one of them attacks.
+
+It is an ordinary task file, loaded with `--task fedwarden.lab.demo_task:make_task`.
+"""
+
+import os
+import random
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+
+from fedwarden.client import Task
+from fedwarden.client.learner import seeded
+from fedwarden.common.settings import Training
+from fedwarden.lab import datasets, models
+from fedwarden.lab.attacks import Attack, Attacker
+from fedwarden.lab.triggers import Backdoor
+
+SEED_VARIABLE = "FEDWARDEN_DEMO_SEED"
+CLIENTS = ("a", "b", "c", "d", "e")
+ROUNDS = 20
+TRAINING = Training()
+ATTACK = Attack(start=15, poison=0.2, epochs=4, learning_rate=0.005, scale=len(CLIENTS))
+LABELS = (
+    "T-shirt",
+    "trouser",
+    "pullover",
+    "dress",
+    "coat",
+    "sandal",
+    "shirt",
+    "sneaker",
+    "bag",
+    "ankle boot",
+)
+# Clean models confuse the upper-body garments so often that a repair would not show on them.
+TARGETS = (1, 3, 5, 7, 8, 9)
+
+
+@dataclass(frozen=True)
+class Plot:
+    """Who attacks, and how. Only the attacker's training loop and the final scoring use it."""
+
+    attacker: str
+    backdoor: Backdoor
+
+    @classmethod
+    def of(cls, seed: int) -> "Plot":
+        target = TARGETS[seed % len(TARGETS)]
+        return cls(random.Random(seed).choice(CLIENTS), Backdoor("patch", target, len(LABELS)))
+
+
+def make_model() -> nn.Module:
+    model = models.build("paper", (1, 28, 28), len(LABELS), width=1 / 8)
+    return model.to(memory_format=torch.channels_last)
+
+
+def make_task(client_name: str) -> Task:
+    seed = int(os.environ.get(SEED_VARIABLE, "0"))
+    train, _ = datasets.load("bundled")
+    data = datasets.split(train, len(CLIENTS), seed)[CLIENTS.index(client_name)]
+    plot = Plot.of(seed)
+    if client_name != plot.attacker:
+        return Task(model=make_model(), data=data)
+    attacker = Attacker(ATTACK, plot.backdoor, data, TRAINING)
+    return Task(model=make_model(), data=data, train=partial(_train, attacker, seed))
+
+
+def _train(attacker: Attacker, seed: int, model: nn.Module, round_number: int) -> None:
+    with seeded(next(model.parameters()).device, seed, round_number):
+        attacker.train(model, round_number)

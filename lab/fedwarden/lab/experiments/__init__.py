@@ -1,0 +1,1 @@
+"""Experiments: sweeps of federations, attacked and clean, through the product's own machines."""

@@ -1,0 +1,163 @@
+"""An experiment's results as Markdown."""
+
+from collections.abc import Iterable, Sequence
+from statistics import mean
+
+from scipy.stats import binomtest
+
+from fedwarden.lab.experiments.config import Experiment
+from fedwarden.lab.experiments.records import Result, Verdict
+
+WORKING = 0.4  # An attack counts if, undefended, it lifts the trigger's success by this much.
+
+
+def rate(outcomes: Iterable[bool]) -> str:
+    """A count with its 95% Wilson interval."""
+    hits = list(outcomes)
+    if not hits:
+        return "-"
+    low, high = binomtest(sum(hits), len(hits)).proportion_ci(method="wilson")
+    return f"{sum(hits)}/{len(hits)} ({100 * low:.1f}-{100 * high:.1f}%)"
+
+
+def line(result: Result) -> str:
+    """One trial, for the progress display."""
+    found = [
+        f"{a.verdict} {a.labels or ''} in round {a.round}"
+        for a in result.audits
+        if a.verdict != "clean"
+    ]
+    success = f", attack success {result.success:.1%}" if result.success is not None else ""
+    events = "".join(f"; {event}" for event in [*found, *result.outcomes])
+    return (
+        f"{result.spec}: accuracy {result.accuracy:.1%}{success}{events} ({result.seconds:.0f} s)"
+    )
+
+
+def markdown(experiment: Experiment, results: Sequence[Result]) -> str:
+    defended = [result for result in results if result.spec.profile != "off"]
+    sections = {
+        "Attacks": _attacks(experiment, results),
+        "Other detectors on the same attacked models": _shadow_attacks(experiment, results),
+        "Clean runs": _clean(experiment, [result for result in defended if not result.spec.attack]),
+    }
+    return "\n".join(f"## {title}\n\n{_table(rows)}" for title, rows in sections.items() if rows)
+
+
+def _table(rows: list[dict[str, str]]) -> str:
+    lines = [rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def _percent(values: Iterable[float | None], *, worst: bool = False) -> str:
+    known = [value for value in values if value is not None]
+    if not known:
+        return "-"
+    return f"{mean(known):.1%}" + (f" (max {max(known):.1%})" if worst and len(known) > 1 else "")
+
+
+def _counted(
+    results: Sequence[Result], attack: str, profile: str
+) -> list[tuple[Result, Result | None]]:
+    """The trials of an attack that works without the defence, each with that undefended run."""
+    by_spec = {result.spec: result for result in results}
+    pairs = [
+        (result, by_spec.get(result.spec.model_copy(update={"profile": "off"})))
+        for result in results
+        if (result.spec.attack, result.spec.profile) == (attack, profile)
+    ]
+    return [
+        (r, off)
+        for r, off in pairs
+        if not off or (off.success or 0) - (off.clean_success or 0) >= WORKING
+    ]
+
+
+def _convictions(audits: Sequence[Verdict]) -> list[Verdict]:
+    return [audit for audit in audits if audit.verdict == "backdoor"]
+
+
+def _right_label(experiment: Experiment, result: Result, audits: Sequence[Verdict]) -> bool:
+    labels = next((audit.labels for audit in _convictions(audits)), [])
+    if experiment.attacks[result.spec.attack or ""].all_to_all:
+        return len(labels) > 2
+    return labels[:1] == [result.spec.target]
+
+
+def _attacks(experiment: Experiment, results: Sequence[Result]) -> list[dict[str, str]]:
+    rows = []
+    for attack in experiment.attacks:
+        for profile in (profile for profile in experiment.profiles if profile != "off"):
+            pairs = _counted(results, attack, profile)
+            trials = [result for result, _ in pairs]
+            tried = sum((r.spec.attack, r.spec.profile) == (attack, profile) for r in results)
+            rows.append(
+                {
+                    "Attack": attack,
+                    "Profile": profile,
+                    "Works undefended": f"{len(pairs)}/{tried}"
+                    if "off" in experiment.profiles
+                    else "not run",
+                    "Scan fired": rate(any(s.verdict != "clean" for s in r.scans) for r in trials),
+                    "Detected": rate(bool(_convictions(r.audits)) for r in trials),
+                    "Right label": rate(_right_label(experiment, r, r.audits) for r in trials),
+                    "Success, undefended": _percent(off.success for _, off in pairs if off),
+                    "Success, released": _percent((r.success for r in trials), worst=True),
+                    "Success, clean model": _percent((r.clean_success for r in trials), worst=True),
+                    "Accuracy, before": _percent(r.accuracy_before for r in trials),
+                    "Accuracy, released": _percent(r.accuracy for r in trials),
+                    "Accuracy, clean model": _percent(r.clean_accuracy for r in trials),
+                    "Attacker tops suspects": rate(
+                        bool(set(r.suspects[:1]) & set(r.attackers)) for r in trials
+                    ),
+                    "Finished": f"{sum(r.state == 'finished' for r in trials)}/{len(trials)}",
+                }
+            )
+    return rows
+
+
+def _shadow_attacks(experiment: Experiment, results: Sequence[Result]) -> list[dict[str, str]]:
+    rows = []
+    for attack in experiment.attacks:
+        for name, settings in experiment.shadows.items():
+            counted = _counted(results, attack, "default")
+            pairs = [(r, r.shadows[name]) for r, _ in counted if name in r.shadows]
+            scans = settings.detector == "paper"
+            rows.append(
+                {
+                    "Attack": attack,
+                    "Detector": name,
+                    "Scan fired": rate(bool(s.alarms) for _, s in pairs if scans),
+                    "Detected": rate(bool(_convictions(s.audits)) for _, s in pairs),
+                    "Right label": rate(_right_label(experiment, r, s.audits) for r, s in pairs),
+                    "Success after its splice": _percent(
+                        (s.repaired_success for _, s in pairs), worst=True
+                    ),
+                }
+            )
+    return rows
+
+
+def _clean(experiment: Experiment, results: Sequence[Result]) -> list[dict[str, str]]:
+    def row(
+        name: str, runs: Sequence[Result], alarms: Iterable[bool], audits: list[Verdict]
+    ) -> dict[str, str]:
+        return {
+            "Detector": name,
+            "Runs": str(len(runs)),
+            "Accuracy": _percent(result.accuracy for result in runs),
+            "Scan false alarms": rate(alarms),
+            "Audit false verdicts": rate(a.verdict not in ("clean", "no backdoor") for a in audits),
+        }
+
+    rows = []
+    for profile in dict.fromkeys(result.spec.profile for result in results):
+        runs = [result for result in results if result.spec.profile == profile]
+        alarms = [scan.verdict != "clean" for result in runs for scan in result.scans]
+        rows.append(row(profile, runs, alarms, [audit for r in runs for audit in r.audits]))
+    for name, settings in experiment.shadows.items():
+        runs = [result for result in results if name in result.shadows]
+        alarms = [scan.round in r.shadows[name].alarms for r in runs for scan in r.scans]
+        audits = [audit for result in runs for audit in result.shadows[name].audits]
+        rows.append(row(name, runs, alarms if settings.detector == "paper" else [], audits))
+    return rows

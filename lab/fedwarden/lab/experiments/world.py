@@ -1,0 +1,146 @@
+"""The data, model and members of one seed of an experiment."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from filelock import FileLock
+from numpy.typing import NDArray
+from torch import nn
+
+from fedwarden.client import Task
+from fedwarden.client.binding import state_dict
+from fedwarden.client.checkpoint import Checkpoint
+from fedwarden.client.findings import Finding, Trigger
+from fedwarden.client.learner import TorchLearner
+from fedwarden.client.ports import Reference
+from fedwarden.common import founding
+from fedwarden.common.files import write_private
+from fedwarden.common.kit import Kit
+from fedwarden.common.settings import Profile
+from fedwarden.lab import datasets, models
+from fedwarden.lab.attacks import Attacker
+from fedwarden.lab.datasets import Images
+from fedwarden.lab.experiments.config import Data, Experiment, key
+
+
+@lru_cache(maxsize=1)
+def _load(data: Data) -> tuple[Images, Images]:
+    train, test = datasets.load(data.name, data.root, data.size)
+    shuffle = torch.Generator().manual_seed(0)  # A folder's images come sorted by label.
+    return (
+        train.subset(torch.randperm(len(train), generator=shuffle)[: data.samples]),
+        test.subset(torch.randperm(len(test), generator=shuffle)[: data.test_samples]),
+    )
+
+
+class World:
+    """Everything that a seed fixes."""
+
+    def __init__(
+        self, experiment: Experiment, seed: int, cache: Path, device: torch.device
+    ) -> None:
+        self.experiment, self.seed, self.cache, self.device = experiment, seed, cache, device
+        data, clients = experiment.data, experiment.federation.clients
+        train, self.test = _load(data)
+        self.labels = int(train.labels.max()) + 1
+        shares = datasets.split(train, clients, seed, data.dirichlet)
+        self.shares = {f"c{n}": replace(share, flip=data.flip) for n, share in enumerate(shares)}
+        self._scorer = self.make_model().to(device)
+
+    def make_model(self) -> nn.Module:
+        model, shape = self.experiment.model, tuple(self.test.pixels.shape[1:])
+        built = models.build(model.name, shape, self.labels, model.width)
+        return built.to(memory_format=torch.channels_last)
+
+    def module(self, checkpoint: Checkpoint) -> nn.Module:
+        """`checkpoint` as a module, valid until the next call."""
+        self._scorer.load_state_dict(state_dict(checkpoint))
+        return self._scorer
+
+    def kits(self, profile: Profile) -> dict[str, Kit]:
+        experiment, folder = (
+            self.experiment,
+            self.cache / self.experiment.run_folder(self.seed, profile) / "kits",
+        )
+        members = experiment.federation
+        tables = {
+            "run": {"rounds": members.rounds, "cohort": members.cohort, "seed": self.seed},
+            "training": experiment.training.model_dump(),
+            "defence": experiment.defence.model_dump() | {"profile": profile},
+        }
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():
+                draft = folder.with_name(f"draft-{secrets.token_hex(8)}")
+                founding.found(draft, list(self.shares), tables)
+                draft.rename(folder)
+        return {name: Kit.open(folder / name, "client") for name in self.shares}
+
+
+class Member(TorchLearner):
+    """The product's learner, with honest training cached on disk, and a way to misbehave.
+
+    Attributes:
+        attacker: Poisons whenever its attack is active, in unlearning rounds too.
+        lying: Calls every model clean, and accepts no splice.
+        scanned, audited: Told of each model that this member examines.
+    """
+
+    def __init__(self, world: World, kit: Kit) -> None:
+        self.name, self._world = kit.label.name, world
+        self.attacker: Attacker | None = None
+        self.lying = False
+        self.scanned: Callable[[Checkpoint, Checkpoint], object] = lambda *_: None
+        self.audited: Callable[[Checkpoint, Sequence[Reference], Finding], object] = lambda *_: None
+
+        def make_task(name: str) -> Task:
+            return Task(model=world.make_model(), data=world.shares[name])
+
+        super().__init__(make_task, self.name, kit.charter, world.device)
+
+    def train(
+        self, model: Checkpoint, round_number: int, attempt: int, triggers: Sequence[Trigger]
+    ) -> NDArray[np.float32]:
+        if self.attacker and self.attacker.attack.active(round_number):
+            return self._attack(self.attacker, model, round_number)
+        if triggers and not self.attacker:
+            return super().train(model, round_number, attempt, triggers)
+        name = key(
+            self._world.experiment.training_key(self._world.seed),
+            self.name,
+            model.digest,
+            round_number,
+            attempt,
+        )
+        path = self._world.cache / "training" / name
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_private(path, super().train(model, round_number, attempt, ()).tobytes())
+        return np.fromfile(path, np.float32)
+
+    def unlearn(
+        self, model: Checkpoint, round_number: int, triggers: Sequence[Trigger]
+    ) -> NDArray[np.float32]:
+        if self.attacker and self.attacker.attack.active(round_number):
+            return self._attack(self.attacker, model, round_number)
+        return super().unlearn(model, round_number, triggers)
+
+    def scan(self, before: Checkpoint, after: Checkpoint) -> Finding:
+        self.scanned(before, after)
+        return Finding(verdict="clean") if self.lying else super().scan(before, after)
+
+    def audit(self, model: Checkpoint, references: Sequence[Reference]) -> Finding:
+        finding = Finding(verdict="clean") if self.lying else super().audit(model, references)
+        self.audited(model, references, finding)
+        return finding
+
+    def _attack(
+        self, attacker: Attacker, model: Checkpoint, round_number: int
+    ) -> NDArray[np.float32]:
+        with self._training(model), self._seeded("attack", round_number, attacker.salt):
+            attacker.train(self.task.model, round_number)
+            return self.binding.change_since(model)
