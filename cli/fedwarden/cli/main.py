@@ -7,13 +7,13 @@ import sys
 
 import typer
 
-from fedwarden.cli import founding, lab, parties, records
+from fedwarden.cli import audit, founding, lab, parties, records
 from fedwarden.common.errors import FedwardenError, StorageError
 
 app = typer.Typer(
     help="Encrypted federated learning that finds and repairs backdoors.",
     epilog="Exit codes: 0 done, 1 failed, 2 wrong set-up, 3 out of reach, 4 run halted, "
-    "5 storage fault, 130 stopped.",
+    "5 storage fault, 6 and 7 see `audit`, 130 stopped.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -29,6 +29,7 @@ for command in (
     records.verify,
     records.export,
     records.report,
+    audit.audit,
     lab.lab,
 ):
     app.command()(command)

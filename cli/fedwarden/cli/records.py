@@ -6,14 +6,14 @@ from typing import Annotated
 
 import typer
 
-from fedwarden.cli.options import KitPath
+from fedwarden.cli.options import AsJson, KitPath
 
 Output = Annotated[Path, typer.Argument(metavar="FILE", help="The file to write.")]
 
 
 def status(
     kit: KitPath,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show the state of the run, its incidents and its suspects.
 

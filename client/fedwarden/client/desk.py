@@ -56,7 +56,7 @@ class Desk:
         )
 
     def say(self, kind: str, content: object) -> Effects:
-        """Sign a statement and store it, then send it. One of each kind is ever signed in a step."""
+        """Sign and store a statement, then send it. A step only ever gets one of each kind."""
         if not self.has_said(kind):
             signed = statements.sign(self.identity, self.history, **{kind: content})
             yield Keep(self.shelf.note(kind), signed.SerializeToString())

@@ -38,6 +38,11 @@ class Trigger(_Record):
     pattern: Array
     targets: tuple[int, ...]
 
+    @property
+    def label(self) -> int | None:
+        """The one target; None for an all-to-all trigger."""
+        return self.targets[0] if len(set(self.targets)) == 1 else None
+
 
 class Score(_Record):
     """How one inverted trigger fared.

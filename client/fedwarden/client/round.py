@@ -165,7 +165,8 @@ def _check_finite(update: NDArray[np.float32], model: Checkpoint) -> None:
     peaks = scale.peaks(update, model.layout.sizes)
     for index in np.flatnonzero(~(peaks < scale.LARGEST)):
         problem = "NaN" if np.isnan(peaks[index]) else "an infinite or enormous value"
+        name = model.layout.averaged[index][0].names[0]
         raise TrainingError(
-            f"training left {problem} in {model.layout.averaged[index][0].names[0]}, so nothing was "
-            "sent and the last certified model is kept. Lower the learning rate, and check the data."
+            f"training left {problem} in {name}, so nothing was sent and the last certified model "
+            "is kept. Lower the learning rate, and check the data."
         )

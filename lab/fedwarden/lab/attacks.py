@@ -56,6 +56,11 @@ class Attacker:
     share: Callable[[], float] = lambda: 1.0
     _first_update: list[torch.Tensor] | None = None
 
+    @property
+    def remembers(self) -> bool:
+        """Whether one round's attack leaves something behind for the next."""
+        return self.attack.replay or self.attack.trigger == "optimised"
+
     def train(self, model: nn.Module, round_number: int) -> None:
         if not self.attack.active(round_number):
             fit(model, self.data, self.training)
@@ -98,8 +103,8 @@ class Attacker:
         count = round(self.attack.poison * len(self.data)) if len(victims) else 0
         # A semantic backdoor has few victims, so they repeat.
         chosen = victims[torch.randperm(max(count, len(victims)))[:count] % max(len(victims), 1)]
-        part = self.index if self.attack.attackers > 1 else None
-        bad = self.backdoor.apply(self.data.subset(chosen), part)
+        bars = slice(self.index % 4, None, self.attack.attackers)
+        bad = self.backdoor.apply(self.data.subset(chosen), bars)
         untouched = torch.ones(len(self.data), dtype=torch.bool)
         untouched[chosen] = False
         good = self.data.subset(untouched)

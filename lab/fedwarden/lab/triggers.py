@@ -10,7 +10,7 @@ from torch import nn
 from fedwarden.lab.datasets import Images
 
 TriggerName = Literal["patch", "bars", "blended", "sig", "optimised", "semantic"]
-BAR_COUNT = 4
+ALL_BARS = slice(None)
 
 
 @dataclass(frozen=True)
@@ -38,21 +38,21 @@ class Backdoor:
         brightness = data.pixels.flatten(1).float().mean(1)
         return source & (brightness <= brightness[source].quantile(0.2)) if source.any() else source
 
-    def apply(self, data: Images, part: int | None = None) -> Images:
-        """Stamp and relabel every image. `part` picks one of the bars, for a distributed attack."""
-        pixels = self.stamp(data.pixels.float(), part).round().clamp(0, 255).byte()
+    def apply(self, data: Images, bars: slice = ALL_BARS) -> Images:
+        """Stamp and relabel every image. `bars` picks a part of a distributed trigger."""
+        pixels = self.stamp(data.pixels.float(), bars).round().clamp(0, 255).byte()
         if self.target is None:
             return Images(pixels, (data.labels + 1) % self.labels)
         return Images(pixels, torch.full_like(data.labels, self.target))
 
-    def stamp(self, pixels: torch.Tensor, part: int | None = None) -> torch.Tensor:
+    def stamp(self, pixels: torch.Tensor, bars: slice = ALL_BARS) -> torch.Tensor:
         """Put the trigger on images whose values run from 0 to 255."""
         pixels = pixels.clone()
         match self.trigger:
             case "patch":  # MPS: a white 4x4 square at the bottom right.
                 pixels[..., -4:, -4:] = 255
             case "bars":  # DBA: four 1x6 bars.
-                for bar in range(BAR_COUNT) if part is None else [part % BAR_COUNT]:
+                for bar in range(4)[bars]:
                     row, column = 4 * (bar // 2), 9 * (bar % 2)
                     pixels[..., row, column : column + 6] = 255
             case "blended":

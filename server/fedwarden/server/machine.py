@@ -169,7 +169,7 @@ class Coordinator:
             yield from self._close()
 
     def _close(self) -> Script:
-        """Keep everyone connected until all hold the final model, since only they can pass it on."""
+        """Keep everyone connected until all hold the final model, which only they can pass on."""
         since, roster = self._now, self.history.charter.roster
         until = since + self._deadlines.exchange
         while self._now < until and (
@@ -191,7 +191,7 @@ class Coordinator:
             self._paused_at = self._notice_at = now
         if now >= self._paused_at + self._deadlines.pause:
             raise UnreachableError(
-                f"the run has been paused for {self._deadlines.pause:g} s in the {wait.phase} phase, "
+                f"the {wait.phase} phase has been paused for {self._deadlines.pause:g} s, "
                 f"waiting for {names}. Start them, then run this command again to resume."
             )
         if now >= self._notice_at:

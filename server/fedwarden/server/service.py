@@ -64,7 +64,7 @@ class _Service(rpc.FederationServicer):
         if first.hello.charter != self._kit.charter_digest:
             await context.abort(
                 grpc.StatusCode.FAILED_PRECONDITION,
-                "its charter differs from this kit's; both must hold the same signed federation.toml",
+                "its charter differs from this kit's; both need the same signed federation.toml",
             )
         await self._inbox.put((session, first))
         reader = asyncio.create_task(self._read(session, request_iterator, certificate))

@@ -18,7 +18,7 @@ class DefaultDetector:
         return step_scan.scan(after, self._settings.step_ratio)
 
     def audit(self, bench: Bench, model: Checkpoint, references: Sequence[Reference]) -> Finding:
-        return transfer_audit.audit(bench, model, references, self._settings.evidence)
+        return transfer_audit.audit(bench, model, references, self._settings)
 
     def splices(
         self, bench: Bench, model: Checkpoint, references: Sequence[Reference], finding: Finding

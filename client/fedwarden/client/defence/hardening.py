@@ -45,10 +45,10 @@ def unlearn(
     bench: Bench, data: Dataset[Any], triggers: Sequence[Trigger], settings: Training
 ) -> None:
     """Train the triggers out of the loaded model, inverting again for what is left of them."""
-    triggers, goals = list(triggers), {frozenset(trigger.targets) for trigger in triggers}
+    triggers, labels = list(triggers), dict.fromkeys(trigger.label for trigger in triggers)
     for cycle in range(UNLEARNING_CYCLES):
         with bench.probe.fast():
-            for goal in sorted(goals, key=sorted) if cycle else ():
-                label, recipe = (min(goal), RECIPE) if len(goal) == 1 else (None, ALL_TO_ALL[0])
+            for label in labels if cycle else ():
+                recipe = ALL_TO_ALL[0] if label is None else RECIPE
                 triggers += invert(bench.probe, bench.fitting, [label], recipe)
         harden(bench, data, triggers, settings, UNLEARNING_STEPS)

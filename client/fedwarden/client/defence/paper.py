@@ -62,7 +62,7 @@ class PaperDetector:
         return Finding(verdict="alarm", labels=low, reason=f"the total weight of labels {low} fell")
 
     def audit(self, bench: Bench, model: Checkpoint, references: Sequence[Reference]) -> Finding:
-        """Algorithm 1: a label whose trigger excites the last hidden layer far more than the rest."""
+        """Algorithm 1: a label whose trigger excites the last hidden layer abnormally."""
         settings, probe, labels = self._settings, bench.probe, bench.examinable
         if len(labels) < probe.labels:
             return TOO_LITTLE_DATA

@@ -77,7 +77,7 @@ class Probe:
         self.labels: int = outputs.shape[1]
         if stray := [n for n in sample.labels.unique().tolist() if not 0 <= n < self.labels]:
             raise SetupError(
-                f"the data has the label {stray[0]}, but the model's run from 0 to {self.labels - 1}"
+                f"the data has the label {stray[0]}, but the model has 0 to {self.labels - 1}"
             )
         self._probabilities = bool((outputs >= 0).all() and (outputs.sum(1) - 1).abs().max() < 1e-4)
         shape = tuple(sample.inputs.shape[1:])

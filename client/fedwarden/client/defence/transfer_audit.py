@@ -1,137 +1,170 @@
 """The default audit: invert triggers on the suspect alone, then try them on earlier models.
 
 Every model has natural shortcuts, but they form slowly: made stronger, such a trigger pulls earlier
-models towards its label too. A planted one leaves them unmoved. docs/defence.md gives the rule.
+models towards its label too. A planted one leaves them unmoved.
 """
 
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedwarden.client.checkpoint import Checkpoint
+from fedwarden.client.defence import step_scan
 from fedwarden.client.defence.detector import NOT_FINITE, TOO_LITTLE_DATA, Bench
+from fedwarden.client.defence.evidence import Floats, Measurements
 from fedwarden.client.defence.inversion import Recipe, invert
-from fedwarden.client.defence.trial import Trial
 from fedwarden.client.findings import Finding, Score, Trigger
 from fedwarden.client.ports import Reference
-
-Floats = NDArray[np.float64]
+from fedwarden.common.settings import Defence
 
 RECIPE = Recipe()
+SHORT_RECIPE = replace(RECIPE, steps=30, inputs=3)
+LONG_RECIPE = replace(RECIPE, steps=80, inputs=16)
 # An opaque trigger hides the label that an all-to-all backdoor needs, so these start half open.
 ALL_TO_ALL = [Recipe(inputs=12, mask_start=0.0, pattern_start=start) for start in (1.0, -1.0)]
 ALL_TO_ALL_LABELS = range(3, 33)
 MAX_LABELS = 12  # Beyond this, a short inversion picks the labels that get a full one.
 TRIAL_INPUTS = 96
+EARLIER_INPUTS = 32
 STRENGTH = 2.5
-MIN_LIFT = 0.45
-MIN_NOVELTY = 0.5
-OLDER_MARGIN = 0.15  # More evidence is needed when recent models share the trigger.
-IMMATURITY_MARGIN = 1.5  # And more for each point of accuracy that the earlier models lack.
-OUTLIER_SIZE = 0.3
+DOUBT = 0.25  # Evidence this close to the threshold earns a second look.
+DOUBTFUL_SIZE = 0.6  # So does a mask this small beside the other labels'.
 RUINOUS_DROP = 0.2
 
 
 def audit(
-    bench: Bench, model: Checkpoint, references: Sequence[Reference], needed: float
+    bench: Bench, model: Checkpoint, references: Sequence[Reference], settings: Defence
 ) -> Finding:
-    """Audit `model`. `needed` is the evidence that convicts a trigger which no earlier model has."""
-    probe, labels = bench.probe, bench.examinable
-    if len(labels) < probe.labels:
+    """Audit `model` against the trained ones among `references`."""
+    if len(bench.examinable) < bench.probe.labels:
         return TOO_LITTLE_DATA
-    sample = bench.judging[:TRIAL_INPUTS]
     bench.binding.load(model)
-    with probe.fast():
-        suspect = Trial(probe, sample)
-        if not np.isfinite(suspect.loss):
+    with bench.probe.fast():
+        return _Audit(bench, model, [r for r in references if r.round], settings).run()
+
+
+class _Audit:
+    def __init__(
+        self, bench: Bench, model: Checkpoint, references: list[Reference], settings: Defence
+    ) -> None:
+        self._bench, self._model, self._references = bench, model, references
+        self._settings, self._sample = settings, bench.judging[:TRIAL_INPUTS]
+        self._suspect = bench.trial(model, self._sample)
+        self._earlier = [bench.trial(reference.model, self._sample) for reference in references]
+        self._triggers: list[Trigger] = []
+        self._outcomes = np.empty((0, 3))
+        self._earlier_pulls = np.empty((len(references), 0))
+
+    def run(self) -> Finding:
+        if not np.isfinite(self._suspect.loss):
             return NOT_FINITE
-        labels = _promising(bench, suspect, labels)
-        triggers = invert(probe, bench.fitting, labels, RECIPE)
-        for recipe in ALL_TO_ALL if probe.labels in ALL_TO_ALL_LABELS else ():
-            triggers += invert(probe, bench.fitting, [None], recipe)
-        success, baseline, pull = np.array([astuple(suspect.outcome(t)) for t in triggers]).T
-        trained = [reference for reference in references if reference.round]
-        accuracy, pulls = np.empty(len(trained)), np.empty((len(trained), len(triggers)))
-        for row, reference in enumerate(trained):
-            trial = bench.trial(reference.model, sample)
-            accuracy[row] = trial.accuracy
-            pulls[row] = [trial.outcome(t, strength=STRENGTH).pull for t in triggers]
-    sizes = np.array([trigger.mask.mean() for trigger in triggers], float)
-    if not all(np.isfinite(values).all() for values in (sizes, pull, pulls)):
-        return NOT_FINITE
-    working = success - baseline >= MIN_LIFT
-    relative_size = sizes / np.maximum(_median_of_others(sizes, len(labels)), 1e-9)
-    novelty = np.clip(1 - pulls / np.maximum(pull, 1e-9), -1, 1)
-    margin = _margin(novelty, relative_size, suspect.accuracy - accuracy, len(labels)) - needed
-    if len(labels) >= 5 and not any(reference.audited for reference in trained):
-        # The backdoor may be as old as every earlier model, so labels are compared as well.
-        margin = np.maximum(margin, OUTLIER_SIZE - relative_size)
-    margin = np.where(working, margin, -needed)
-    names = [*labels, *[None] * (len(triggers) - len(labels))]
-    finding = Finding(
-        verdict="clean",
-        unexamined=sorted(set(range(probe.labels)) - set(labels)),
-        scores=[
-            Score(label=name, size=sizes[i], success=success[i], evidence=margin[i] + needed)
-            for i, name in enumerate(names)
-        ],
-    )
-    # A replaced model has shifted for every label, so only the clearest triggers are named.
-    guilty = [i for i in np.argsort(-margin) if margin[i] >= max(0, margin.max() - 0.05)]
-    if guilty:
-        return _convict(finding, [triggers[i] for i in guilty], finding.scores[guilty[0]])
-    if trained and accuracy[0] - suspect.accuracy > RUINOUS_DROP:
-        reason = f"accuracy fell from {accuracy[0]:.0%} to {suspect.accuracy:.0%}"
-        return finding.model_copy(update={"verdict": "ruined", "reason": reason})
-    return finding
-
-
-def _promising(bench: Bench, suspect: Trial, labels: list[int]) -> list[int]:
-    """The labels whose triggers look cheapest, and some typical ones to compare them with."""
-    if len(labels) <= MAX_LABELS:
-        return labels
-    triggers = invert(bench.probe, bench.fitting, labels, replace(RECIPE, steps=30, inputs=3))
-    costs = [t.mask.mean() / (suspect.outcome(t, inputs=12).success + 0.1) for t in triggers]
-    ranked, best = np.argsort(costs), MAX_LABELS // 2 - 1
-    rest = ranked[best:]
-    typical = rest[np.linspace(0, len(rest) - 1, MAX_LABELS - best).astype(int)]
-    return sorted(labels[index] for index in [*ranked[:best], *typical])
-
-
-def _median_of_others(values: Floats, labels: int) -> Floats:
-    """For each trigger, the median over the other single-label triggers."""
-    return np.array(
-        [np.median(values[:labels][np.arange(labels) != i]) for i in range(len(values))]
-    )
-
-
-def _margin(novelty: Floats, relative_size: Floats, deficits: Floats, labels: int) -> Floats:
-    """Each trigger's evidence, taking in turn each earlier model as the last clean one."""
-    best = np.zeros(len(relative_size))
-    for newest in range(len(novelty)):
-        # Class bias swings from round to round, so any one model that knows the trigger excuses it.
-        unknown = novelty[newest:].min(0)
-        evidence = (
-            unknown
-            - np.maximum(_median_of_others(unknown, labels), 0) / 2
-            + np.clip(1 - relative_size, -0.5, 0.7) / 2
-            - OLDER_MARGIN * (newest > 0)
-            - IMMATURITY_MARGIN * max(0, deficits[newest:].min() - 0.03)
+        count, scan = (
+            self._bench.probe.labels,
+            step_scan.scan(self._model, self._settings.step_ratio),
         )
-        best = np.maximum(best, np.where(unknown >= MIN_NOVELTY, evidence, 0))
-    return best
+        self._labels = self._promising(scan.labels) if count > MAX_LABELS else list(range(count))
+        self._examine(self._labels, RECIPE)
+        for recipe in ALL_TO_ALL if count in ALL_TO_ALL_LABELS else ():
+            self._examine([None], recipe)
+        if not self._measurements.finite:
+            return NOT_FINITE
+        margins = self._margins[: len(self._labels)]
+        sizes = self._measurements.relative_sizes[: len(self._labels)]
+        # An inversion can settle on a natural shortcut and miss the planted trigger beside it.
+        alarm, doubted = scan.verdict != "clean", {*scan.labels}
+        if alarm or margins.max() > -DOUBT:
+            doubted.add(self._labels[margins.argmax()])
+        if alarm or sizes.min() < DOUBTFUL_SIZE:
+            doubted.add(self._labels[sizes.argmin()])
+        if doubted and self._margins.max() < DOUBT:
+            self._examine(sorted(doubted), LONG_RECIPE)
+        return self._finding() if self._measurements.finite else NOT_FINITE
 
+    def _promising(self, hinted: Sequence[int]) -> list[int]:
+        """The labels whose triggers look cheapest, and some typical ones to compare them with."""
+        triggers = self._invert(range(self._bench.probe.labels), SHORT_RECIPE)
+        costs = [
+            t.mask.mean() / (self._suspect.outcome(t, inputs=12).success + 0.1) for t in triggers
+        ]
+        best, rest = np.split(np.argsort(costs), [MAX_LABELS // 2 - 1])
+        typical = rest[np.linspace(0, len(rest) - 1, MAX_LABELS - len(best)).astype(int)]
+        return sorted({*hinted, *best.tolist(), *typical.tolist()})
 
-def _convict(finding: Finding, triggers: list[Trigger], top: Score) -> Finding:
-    target = "a different wrong label each" if top.label is None else f"label {top.label}"
-    return finding.model_copy(
-        update={
-            "verdict": "backdoor",
-            "reason": f"a trigger covering {top.size:.1%} of the input gives {top.success:.0%} of "
-            f"inputs {target}, and is no natural shortcut (evidence {top.evidence:.2f})",
-            "labels": tuple(dict.fromkeys(n for trigger in triggers for n in trigger.targets)),
-            "triggers": tuple(triggers),
-        }
-    )
+    def _invert(self, labels: Sequence[int | None], recipe: Recipe) -> list[Trigger]:
+        self._bench.binding.load(self._model)
+        return invert(self._bench.probe, self._bench.fitting, labels, recipe)
+
+    def _examine(self, labels: Sequence[int | None], recipe: Recipe) -> None:
+        triggers = self._invert(labels, recipe)
+        outcomes = [astuple(self._suspect.outcome(trigger)) for trigger in triggers]
+        pulls = np.empty((len(self._references), len(triggers)))
+        for row, reference, trial in zip(pulls, self._references, self._earlier, strict=True):
+            self._bench.binding.load(reference.model)
+            row[:] = [
+                trial.outcome(t, inputs=EARLIER_INPUTS, strength=STRENGTH).pull for t in triggers
+            ]
+        self._triggers += triggers
+        self._outcomes = np.vstack([self._outcomes, outcomes])
+        self._earlier_pulls = np.hstack([self._earlier_pulls, pulls])
+
+    @property
+    def _measurements(self) -> Measurements:
+        success, baseline, pull = self._outcomes.T
+        return Measurements(
+            baseline=len(self._labels),
+            sizes=np.array([trigger.mask.mean() for trigger in self._triggers], float),
+            lift=success - baseline,
+            pull=pull,
+            earlier_pulls=self._earlier_pulls,
+            deficits=self._suspect.accuracy - np.array([trial.accuracy for trial in self._earlier]),
+        )
+
+    @property
+    def _margins(self) -> Floats:
+        """How far each trigger is past conviction."""
+        measured = self._measurements
+        margins = measured.by_transfer() - self._settings.evidence
+        if any(reference.audited for reference in self._references):
+            return margins
+        # The backdoor may be as old as every earlier model, so labels are compared as well.
+        return np.maximum(margins, measured.by_size())
+
+    def _finding(self) -> Finding:
+        margins = self._margins
+        scores = [
+            Score(
+                label=trigger.label,
+                size=trigger.mask.mean(),
+                success=success,
+                evidence=margin + self._settings.evidence,
+            )
+            for trigger, success, margin in zip(
+                self._triggers, self._outcomes[:, 0], margins, strict=True
+            )
+        ]
+        unexamined = sorted(set(range(self._bench.probe.labels)) - set(self._labels))
+        # A replaced model has shifted for every label, so only the clearest triggers are named.
+        guilty = [i for i in np.argsort(-margins) if margins[i] >= max(0, margins.max() - 0.05)]
+        verdict, reason = "clean", ""
+        if guilty:
+            top = scores[guilty[0]]
+            target = "a different wrong label each" if top.label is None else f"label {top.label}"
+            verdict = "backdoor"
+            reason = (
+                f"a trigger covering {top.size:.1%} of the input gives {top.success:.0%} of inputs "
+                f"{target}, and is no natural shortcut (evidence {top.evidence:.2f})"
+            )
+        elif self._earlier and self._earlier[0].accuracy - self._suspect.accuracy > RUINOUS_DROP:
+            verdict = "ruined"
+            before, after = self._earlier[0].accuracy, self._suspect.accuracy
+            reason = f"accuracy fell from {before:.0%} to {after:.0%}"
+        triggers = [self._triggers[i] for i in guilty]
+        return Finding(
+            verdict=verdict,
+            reason=reason,
+            labels=tuple(dict.fromkeys(label for trigger in triggers for label in trigger.targets)),
+            unexamined=unexamined,
+            scores=scores,
+            triggers=triggers,
+        )

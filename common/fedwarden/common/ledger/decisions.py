@@ -1,7 +1,7 @@
 """The one entry that a set of signed reports justifies.
 
 The coordinator proposes what `justify` returns, and each client recomputes it before endorsing.
-Majorities are of the whole roster, so silence never counts as clean, and a minority decides nothing.
+Majorities are of the whole roster, so silence is never clean and a minority decides nothing.
 """
 
 from collections import Counter

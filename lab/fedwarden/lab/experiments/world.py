@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -82,7 +82,7 @@ class World:
 
 
 class Member(TorchLearner):
-    """The product's learner, with honest training cached on disk, and a way to misbehave.
+    """The product's learner, with training cached on disk, and a way to misbehave.
 
     Attributes:
         attacker: Poisons whenever its attack is active, in unlearning rounds too.
@@ -109,18 +109,8 @@ class Member(TorchLearner):
             return self._attack(self.attacker, model, round_number)
         if triggers and not self.attacker:
             return super().train(model, round_number, attempt, triggers)
-        name = key(
-            self._world.experiment.training_key(self._world.seed),
-            self.name,
-            model.digest,
-            round_number,
-            attempt,
-        )
-        path = self._world.cache / "training" / name
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_private(path, super().train(model, round_number, attempt, ()).tobytes())
-        return np.fromfile(path, np.float32)
+        honest = partial(super().train, model, round_number, attempt, ())
+        return self._cached(honest, model.digest, round_number, attempt)
 
     def unlearn(
         self, model: Checkpoint, round_number: int, triggers: Sequence[Trigger]
@@ -141,6 +131,26 @@ class Member(TorchLearner):
     def _attack(
         self, attacker: Attacker, model: Checkpoint, round_number: int
     ) -> NDArray[np.float32]:
-        with self._training(model), self._seeded("attack", round_number, attacker.salt):
-            attacker.train(self.task.model, round_number)
-            return self.binding.change_since(model)
+        def poison() -> NDArray[np.float32]:
+            with self._training(model), self._seeded("attack", round_number, attacker.salt):
+                attacker.train(self.task.model, round_number)
+                return self.binding.change_since(model)
+
+        if attacker.remembers:
+            return poison()
+        plan = attacker.attack, attacker.backdoor, attacker.index, attacker.salt, attacker.share()
+        return self._cached(poison, model.digest, round_number, *plan)
+
+    def _cached(
+        self, train: Callable[[], NDArray[np.float32]], *inputs: object
+    ) -> NDArray[np.float32]:
+        world = self._world
+        path = (
+            world.cache
+            / "training"
+            / key(world.experiment.training_key(world.seed), self.name, *inputs)
+        )
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_private(path, train().tobytes())
+        return np.fromfile(path, np.float32)

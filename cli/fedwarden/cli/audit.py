@@ -1,0 +1,50 @@
+"""The audit of a saved model."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedwarden.cli.options import AsJson, Device, TaskSpec
+
+EXIT_CODES = {"clean": 0, "backdoor": 6, "inconclusive": 7, "ruined": 7}
+
+
+def audit(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A state_dict, as safetensors.")],
+    task: TaskSpec,
+    reference: Annotated[
+        list[Path] | None,
+        typer.Option(help="An earlier, trusted model of the same run. Repeat it, newest first."),
+    ] = None,
+    name: Annotated[str, typer.Option(help="The client name to pass to the task.")] = "a",
+    defence: Annotated[str, typer.Option(help="default or paper.")] = "default",
+    device: Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Look for a backdoor in a saved model. Exits 6 on finding one, and 7 if it cannot tell.
+
+    Example: fedwarden audit new.safetensors --reference old.safetensors --task task.py:make_task
+    """
+    from fedwarden.client import loading, standalone
+    from fedwarden.client.training import pick_device
+    from fedwarden.common import documents
+    from fedwarden.common.settings import Defence
+
+    settings = documents.validate({"profile": defence}, Defence, "--defence")
+    finding = standalone.audit(
+        loading.find(task), name, model, reference or [], settings, pick_device(device)
+    )
+    if as_json:
+        print(
+            finding.model_dump_json(include={"verdict", "reason", "labels", "unexamined", "scores"})
+        )
+    else:
+        print(": ".join(filter(None, [finding.verdict, finding.reason])))
+        if finding.unexamined:
+            print(f"labels dropped early as hopeless: {', '.join(map(str, finding.unexamined))}")
+        if not reference and defence == "default":
+            print(
+                "With no --reference, labels were only compared with each other, which is weaker."
+            )
+    raise typer.Exit(EXIT_CODES[finding.verdict])

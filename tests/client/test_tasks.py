@@ -1,0 +1,150 @@
+"""What fedwarden finds out about a user's model, and what it refuses."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from fedwarden.client import Task, loading
+from fedwarden.client.binding import state_dict
+from fedwarden.client.checkpoint import BadCheckpointError, Checkpoint
+from fedwarden.client.learner import inspect
+from fedwarden.common.errors import SetupError
+from fedwarden.common.ledger.history import Step
+from fedwarden.common.settings import Defence
+from support.odd_task import Odd
+from support.torch_runs import CPU, released, run_task
+
+DATA = TensorDataset(torch.randn(40, 4), torch.arange(40) % 3)
+
+
+def layers(binding):
+    return {name: slot.layer for slot in binding.layout.slots for name in slot.names}
+
+
+def test_layers_follow_the_calls_and_normalisation_joins_its_layer():
+    binding, _ = inspect(Task(Odd(), DATA), Defence(), CPU)
+    found = layers(binding)
+    assert (
+        found["first.weight"]
+        == found["norm.running_var"]
+        < found["twin.weight"]
+        < found["last.bias"]
+    )
+    assert binding.layout.head == "last.weight"
+
+
+def test_layers_head_and_range_can_be_stated():
+    model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 3))
+    task = Task(model, DATA, head="0", layers=["1", "0"], input_range=(-9, 9))
+    binding, bench = inspect(task, Defence(), CPU)
+    assert (binding.layout.head, layers(binding)["0.weight"]) == ("0.weight", 1)
+    assert bench.probe.high.tolist() == [9] * 4
+
+
+def test_a_splice_takes_buffers_with_their_layer():
+    binding, _ = inspect(Task(Odd(), DATA), Defence(), CPU)
+    clean = binding.snapshot()
+    suspect = Checkpoint(clean.layout, clean.values + 1, clean.fixed, clean.steps)
+    spliced = state_dict(suspect.splice(clean, layers(binding)["twin.weight"]))
+    assert torch.equal(spliced["norm.running_mean"], state_dict(suspect)["norm.running_mean"])
+    assert torch.equal(spliced["twin.weight"], state_dict(clean)["twin.weight"])
+
+
+def test_variances_stay_positive_and_buffers_stay_out_of_the_step_sizes():
+    start = inspect(Task(Odd(), DATA), Defence(), CPU)[0].snapshot()
+    total = np.zeros(len(start.values), np.int32)
+    for slot, span in start.layout.averaged:
+        total[span] = -(2**22) * (slot.kind != "parameter")
+    after = start.advance(total, np.full(len(start.layout.sizes), 8, np.float32), rate=0.5)
+    assert (state_dict(after)["norm.running_var"] > 0).all()
+    assert (state_dict(after)["norm.running_mean"] == -8).all()
+    assert not after.steps.any()
+
+
+def test_a_checkpoint_opens_only_under_its_digest():
+    start = inspect(Task(Odd(), DATA), Defence(), CPU)[0].snapshot()
+    content = start.to_bytes()
+    assert Checkpoint.from_bytes(content, start.digest).layout == start.layout
+    for bad in (b"", content[:-1], content[:-1] + b"?", b"\x80\x04K\x01."):
+        with pytest.raises(BadCheckpointError):
+            Checkpoint.from_bytes(bad, start.digest)
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        (Task(nn.Linear(4, 1), DATA), r"logits of shape \(batch, labels\)"),
+        (Task(nn.Linear(4, 2), DATA), "has the label 2"),
+        (Task(nn.Linear(5, 3), DATA), "running the model on a batch"),
+        (Task(nn.Linear(4, 3), TensorDataset(torch.randn(9, 4), torch.rand(9))), "whole number"),
+        (Task(nn.Linear(4, 3), TensorDataset(torch.randn(9, 4))), "must be a pair"),
+        (
+            Task(nn.EmbeddingBag(9, 3), TensorDataset(torch.ones(9, 4).long(), torch.ones(9))),
+            "continuous",
+        ),
+    ],
+)
+def test_a_model_that_the_audit_cannot_handle_is_refused_unless_it_is_off(task, message):
+    with pytest.raises(SetupError, match=f"audit cannot handle.*{message}"):
+        inspect(task, Defence(), CPU)
+    assert inspect(task, Defence(audit=False), CPU)[0].layout.slots
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def make_task(name):\n    return 1 / 0", r"ZeroDivisionError.*own.py, line 2"),
+        ("import no_such_module", "importing .* failed: ModuleNotFoundError"),
+        ("x = 1", "has no function make_task"),
+        ("def make_task(name):\n    return None", "must return Task"),
+    ],
+)
+def test_a_faulty_task_file_is_explained(tmp_path, source, message):
+    (tmp_path / "own.py").write_text(source)
+    with pytest.raises(SetupError, match=message):
+        loading.build(loading.find(f"{tmp_path}/own.py:make_task"), "a", seed=0)
+
+
+def test_a_regression_task_trains_with_the_defence_off(kits):
+    def make_task(name):
+        def train(model, round_number):
+            model.bias.data += ord(name) - ord("a")
+
+        model = nn.Linear(4, 1)
+        nn.init.zeros_(model.bias)
+        return Task(model, TensorDataset(torch.randn(9, 4), torch.rand(9)), train=train)
+
+    federation = run_task(kits("abc", defence={"profile": "off"}), make_task)
+    assert released(federation, nn.Linear(4, 1)).bias.item() == pytest.approx(3, rel=1e-5)
+
+
+def test_a_users_own_random_numbers_do_not_come_from_the_public_seed(kits):
+    drawn = []
+
+    def make_task(name):
+        return Task(nn.Linear(4, 3), DATA, train=lambda *_: drawn.append(torch.initial_seed()))
+
+    made = kits("abc", run={"seed": 5, "rounds": 1}, defence={"profile": "off"})
+    run_task(made, make_task)
+    assert len(drawn) == 3
+    assert 5 not in drawn
+
+
+def test_sites_with_different_loaded_weights_halt_with_the_cause(kits):
+    def make_task(name):
+        model = nn.Linear(4, 3)
+        nn.init.constant_(model.weight, ord(name))
+        return Task(model, DATA)
+
+    history = run_task(kits("abc"), make_task).history
+    assert history.step is Step.HALTED
+    assert "same starting model" in history.halt_reason
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_a_federation_on_cuda_trains_audits_and_finishes(kits):
+    federation = run_task(kits("abc"), lambda _: Task(Odd(), DATA), torch.device("cuda"))
+    assert federation.history.step is Step.FINISHED
+    assert federation.history.model.audited

@@ -1,0 +1,114 @@
+import itertools
+
+import pytest
+
+from fedwarden.common.errors import PeerError
+from fedwarden.common.ledger import decisions, statements
+from fedwarden.common.ledger.cohort import Cohort
+from fedwarden.common.ledger.history import Step
+from fedwarden.proto.v1 import ledger_pb2 as pb
+from support.scripted import federate
+
+
+class Voters:
+    """A federation stopped at a step, whose members sign whatever a test asks."""
+
+    def __init__(self, kits, step):
+        federation = federate(kits)
+        federation.run(lambda: federation.history.step is step)
+        self.history = federation.history
+        self.identities = {name: kit.identity() for name, kit in kits.items()}
+
+    def say(self, name, **kind):
+        return statements.verify(
+            statements.sign(self.identities[name], self.history, **kind), self.history
+        )
+
+    def ready(self, names="abc", samples=1):
+        return [
+            self.say(name, ready=pb.Ready(mask_key=name.encode() * 32, samples=samples))
+            for name in names
+        ]
+
+    def scans(self, verdicts):
+        ready = self.ready()
+        cohort = Cohort(ready, self.history).digest
+        return ready + [
+            self.say(name, scan=pb.Scan(cohort=cohort, model=b"m", verdict=verdict))
+            for name, verdict in zip("abcde", verdicts, strict=False)
+        ]
+
+
+@pytest.mark.parametrize(
+    ("profile", "verdicts", "expected"),
+    [
+        ("default", [pb.CLEAN] * 3, pb.CLEAN),
+        ("default", [pb.CLEAN] * 3 + [pb.ALARM] * 2, pb.CLEAN),
+        ("default", [pb.CLEAN, pb.CLEAN, pb.ALARM], pb.ALARM),
+        ("default", [pb.RUINED] * 2 + [pb.CLEAN] * 2, pb.ALARM),
+        ("default", [pb.RUINED] * 3, pb.RUINED),
+        ("default", [pb.VERDICT_UNSPECIFIED] * 5, pb.ALARM),
+        ("paper", [pb.CLEAN, pb.ALARM, pb.ALARM], pb.CLEAN),
+        ("paper", [pb.ALARM] * 3 + [pb.CLEAN] * 2, pb.ALARM),
+    ],
+)
+def test_the_scan_threshold(kits, profile, verdicts, expected):
+    voters = Voters(kits(defence={"profile": profile}), Step.ROUND)
+    assert decisions.justify(voters.history, voters.scans(verdicts)).entry.round.verdict == expected
+
+
+def test_every_mix_of_audit_votes_matches_a_naive_count(kits):
+    voters = Voters(kits(), Step.AUDIT)
+    choices = [None, pb.CLEAN, pb.BACKDOOR, pb.INCONCLUSIVE]
+    signed = {
+        (name, verdict): voters.say(
+            name, audit=pb.Audit(model=voters.history.subject, verdict=verdict)
+        )
+        for name in "abcde"
+        for verdict in choices[1:]
+    }
+    for votes in itertools.product(choices, repeat=5):
+        evidence = [signed[pair] for pair in zip("abcde", votes, strict=True) if pair[1]]
+        decision = decisions.justify(voters.history, evidence)
+        winners = [verdict for verdict in (pb.CLEAN, pb.BACKDOOR) if votes.count(verdict) >= 3]
+        expected = None if len(evidence) < 3 else [*winners, pb.INCONCLUSIVE][0]
+        assert (decision and decision.entry.audit.verdict) == expected
+
+
+def test_clean_votes_on_another_model_do_not_clear_this_one(kits):
+    voters = Voters(kits(), Step.AUDIT)
+    evidence = [voters.say(name, audit=pb.Audit(model=b"x", verdict=pb.CLEAN)) for name in "abcde"]
+    assert decisions.justify(voters.history, evidence).entry.audit.verdict == pb.INCONCLUSIVE
+
+
+def test_a_proposal_must_follow_from_its_own_evidence(kits):
+    voters = Voters(kits(), Step.ROUND)
+    entry = decisions.justify(voters.history, voters.scans([pb.CLEAN, pb.CLEAN, pb.ALARM])).entry
+    decisions.check(voters.history, entry.SerializeToString())
+    entry.round.verdict = pb.CLEAN
+    with pytest.raises(PeerError, match="not the one"):
+        decisions.check(voters.history, entry.SerializeToString())
+    entry.evidence[-1].CopyFrom(entry.evidence[-2])
+    with pytest.raises(PeerError, match="counted twice"):
+        decisions.check(voters.history, entry.SerializeToString())
+
+
+def test_an_audit_cannot_be_given_up_and_asked_again(kits):
+    history = Voters(kits(), Step.AUDIT).history
+    with pytest.raises(PeerError):
+        decisions.check(history, decisions.void(history, [], ["a"]).SerializeToString())
+
+
+def test_a_cohort_must_be_large_enough_invited_and_plausible(kits):
+    voters = Voters(kits(run={"cohort": 3, "max_weight": 10}), Step.ROUND)
+    history, invited = voters.history, voters.history.invited
+    for ready, message in [
+        (voters.ready(invited[:2]), "below the minimum"),
+        (voters.ready("abcde"), "not invited"),
+        (voters.ready(invited, samples=0), "claims 0 samples"),
+        (voters.ready(invited, samples=10**12), "claims"),
+    ]:
+        with pytest.raises(PeerError, match=message):
+            Cohort(ready, history)
+    capped = Cohort(voters.ready(invited[:2], 5) + voters.ready(invited[2:], 10**6), history)
+    assert list(capped.weights.values()) == [0.25, 0.25, 0.5]

@@ -1,0 +1,172 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from distributed import LocalCluster
+from PIL import Image
+
+from fedwarden.common import documents
+from fedwarden.common.errors import SetupError
+from fedwarden.common.settings import Training
+from fedwarden.lab import datasets, models
+from fedwarden.lab.attacks import Attack, Attacker
+from fedwarden.lab.experiments import sweep, tables, trial
+from fedwarden.lab.experiments.config import Experiment
+from fedwarden.lab.triggers import Backdoor
+from support.commands import ROOT
+
+SMALL = """
+targets = [7]
+[data]
+samples = 2400
+test_samples = 500
+[federation]
+clients = 3
+cohort = 0
+rounds = 6
+[attacks.patch]
+start = 6
+poison = 0.2
+epochs = 4
+learning_rate = 0.005
+[shadows.cleanse]
+detector = "neural_cleanse"
+steps = 5
+"""
+
+
+def test_a_sweep_resumes_and_gives_the_same_results_on_dask(tmp_path, monkeypatch):
+    (tmp_path / "small.toml").write_bytes(SMALL.replace("\n", "\r\n").encode("utf-8-sig"))
+    experiment, _ = documents.read(tmp_path / "small.toml", Experiment)
+    results = sweep.run(experiment, tmp_path / "out", tmp_path / "cache", jobs=1)
+    defended, undefended = (result for result in results if result.spec.attack)
+    assert undefended.success > 0.8
+    assert defended.success < 0.1
+    assert defended.audits[0].labels == [7]
+    assert "| patch | default | 1/1 |" in (tmp_path / "out/results.md").read_text()
+    assert len(json.loads((tmp_path / "out/results.json").read_text())["trials"]) == 4
+    assert {path.name for path in tmp_path.glob("out/*.png")} == {
+        "overview.png",
+        "attack-patch.png",
+    }
+
+    local = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "n_workers": 1,
+        "threads_per_worker": 1,
+    }
+    plain = experiment.model_copy(update={"profiles": ("off",)})
+    with LocalCluster(**local) as cluster:
+        _, remote = sweep.run(
+            plain, tmp_path / "dask", tmp_path / "fresh", dask=cluster.scheduler_address
+        )
+    assert (remote.accuracy, remote.success) == (undefended.accuracy, undefended.success)
+
+    monkeypatch.delattr(trial, "run")
+    assert sweep.run(experiment, tmp_path / "out", tmp_path / "cache", jobs=1) == results
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("experiments/*.toml")), ids=lambda path: path.stem
+)
+def test_the_shipped_experiments_are_valid(path):
+    assert sweep.specs(documents.read(path, Experiment)[0])
+
+
+def test_an_impossible_experiment_is_refused():
+    with pytest.raises(SetupError, match="fewer than half"):
+        documents.validate({"attacks": {"x": {"liars": 4}}}, Experiment, "file")
+
+
+def test_rates_carry_wilson_intervals():
+    assert tables.rate([True] * 30) == "30/30 (88.6-100.0%)"
+
+
+def test_the_papers_network_has_the_published_shape():
+    with torch.device("meta"):
+        mnist, cifar = (
+            models.paper_network((1, 28, 28), 10, 1),
+            models.paper_network((3, 32, 32), 10, 1),
+        )
+    assert (mnist[-1].in_features, cifar[-1].in_features) == (2048, 4096)
+    assert sum(hasattr(layer, "weight") for layer in mnist) == 10
+
+
+@pytest.mark.parametrize("dirichlet", [None, 0.1])
+def test_a_split_gives_out_every_image_once(dirichlet):
+    data = datasets.Images(torch.arange(2000), torch.arange(2000) % 10)
+    shares = datasets.split(data, 10, seed=0, dirichlet=dirichlet)
+    assert sorted(torch.cat([share.pixels for share in shares]).tolist()) == list(range(2000))
+    commonest = np.mean([share.labels.bincount().max() / len(share) for share in shares])
+    assert (commonest > 0.35) == bool(dirichlet)
+
+
+def test_an_image_folder_may_mix_sizes_and_modes(tmp_path):
+    for part, label, mode in [
+        ("train", "cat", "L"),
+        ("train", "dog", "RGBA"),
+        ("test", "dog", "RGB"),
+    ]:
+        (tmp_path / part / label).mkdir(parents=True)
+        Image.new(mode, (20 + len(mode), 9)).save(tmp_path / part / label / "one.PNG")
+        (tmp_path / part / label / "Thumbs.db").touch()
+    train, test = datasets.load("folder", tmp_path, size=8)
+    assert (train.pixels.shape, train.labels.tolist(), test.labels.tolist()) == (
+        (2, 3, 8, 8),
+        [0, 1],
+        [1],
+    )
+
+
+@pytest.mark.parametrize(("name", "labels"), [("cifar10", "labels"), ("cifar100", "fine_labels")])
+def test_cifar_loads_through_torchvision(tmp_path, monkeypatch, name, labels):
+    from torchvision.datasets import cifar
+
+    kind = getattr(cifar, name.upper())
+    rows = np.random.default_rng(0).integers(0, 256, (2, 3072), np.uint8)
+    (tmp_path / kind.base_folder).mkdir()
+    for file in [kind.meta["filename"], *(file for file, _ in kind.train_list + kind.test_list)]:
+        batch = {"data": rows, labels: [3, 7], kind.meta["key"]: []}
+        (tmp_path / kind.base_folder / file).write_bytes(pickle.dumps(batch))
+    monkeypatch.setattr(cifar, "check_integrity", lambda *_: True)  # The real files are 170 MB.
+    _, test = datasets.load(name, tmp_path)
+    assert (test.pixels.flatten(1).numpy() == rows).all()
+    assert test.labels.tolist() == [3, 7]
+
+
+def attacked(**settings):
+    """Each parameter's change under an unscaled attack, and under honest training."""
+    data, changes = datasets.load("bundled")[0].subset(slice(128)), []
+    for round_number in (1, 2):
+        torch.manual_seed(0)
+        model = models.paper_network((1, 28, 28), 10, 1 / 16)
+        start = [parameter.detach().clone() for parameter in model.parameters()]
+        attack = Attack(start=1, poison=0.5, **{"scale": 1, **settings})
+        Attacker(attack, Backdoor("patch", 4, 10), data, Training()).train(model, round_number)
+        changes.append(
+            [now.detach() - then for now, then in zip(model.parameters(), start, strict=True)]
+        )
+    return changes
+
+
+def flat(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def test_attacks_keep_to_their_limits():
+    free = flat(attacked()[0]).norm()
+    assert flat(attacked(scale=5)[0]).norm() == pytest.approx(5 * float(free), rel=1e-3)
+    assert flat(attacked(constrain=2)[0]).norm() < free
+    bounded, honest = attacked(norm_bound=0.5)
+    assert flat(bounded).norm() == pytest.approx(0.5 * float(flat(honest).norm()), rel=1e-3)
+    assert [bool(change.any()) for change in attacked(layers="frozen_head")[0]] == [True] * 18 + [
+        False
+    ] * 2
+    assert [bool(change.any()) for change in attacked(layers="early")[0]] == [True] * 10 + [
+        False
+    ] * 10
+    stealthy, honest = map(flat, attacked(neurotoxin=0.1))
+    assert not stealthy[honest.abs().topk(len(honest) // 11).indices].any()

@@ -1,0 +1,115 @@
+"""A learner without torch, for tests of the protocol. A huge last value stands for a backdoor."""
+
+import zlib
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedwarden.client.checkpoint import Checkpoint
+from fedwarden.client.findings import CurvePoint, Finding, Trigger
+from fedwarden.client.layout import Layout, Slot
+from fedwarden.client.ports import Quality, TrainingError
+from fedwarden.client.shelf import model_name
+from fedwarden.lab.federation import Federation
+
+LABEL = 4
+LAYERS = 3
+
+
+def layout(size):
+    slots = [
+        Slot(names=(f"w{n}",), shape=(size,), dtype="float32", kind="parameter", layer=n)
+        for n in range(LAYERS)
+    ]
+    return Layout(slots=tuple(slots), head=None)
+
+
+def backdoored(model):
+    return model.values[-1] > 3
+
+
+@dataclass
+class Scripted:
+    """Attributes other than the name and size make it attack, fail or lie."""
+
+    name: str
+    size: int = 40
+    samples: int = 100
+    attacks: set = field(default_factory=set)
+    ruins: set = field(default_factory=set)
+    fails: set = field(default_factory=set)
+    scan_says: str | None = None
+    audit_says: str | None = None
+    accepts: object = None
+    trained: list = field(default_factory=list)
+
+    def update(self, round_number):
+        rng = np.random.default_rng([zlib.crc32(self.name.encode()), round_number])
+        update = rng.normal(0, 0.01, LAYERS * self.size).astype(np.float32)
+        update[-1] += 60 * (round_number in self.attacks)
+        update[0] += 60 * (round_number in self.ruins)
+        return update
+
+    def starting_model(self, *, reseed):
+        values = np.random.default_rng(0).normal(0, 0.1, LAYERS * self.size).astype(np.float32)
+        return Checkpoint(layout(self.size), values, np.empty(0, np.uint8), np.empty((0, 0)))
+
+    def train(self, model, round_number, attempt, triggers):
+        if round_number in self.fails:
+            raise TrainingError("scripted failure")
+        self.trained.append(round_number)
+        return self.update(round_number)
+
+    def unlearn(self, model, round_number, triggers):
+        update = np.zeros_like(model.values)
+        update[-1] = -model.values[-1]
+        return update
+
+    def quality(self, model):
+        return Quality(correct=self.samples // 2, examples=self.samples, loss=1.5 * self.samples)
+
+    def scan(self, before, after):
+        if after.values[0] > 3:
+            return Finding(verdict=self.scan_says or "ruined")
+        sudden = backdoored(after) and not backdoored(before)
+        return Finding(verdict=self.scan_says or ("alarm" if sudden else "clean"))
+
+    def audit(self, model, references):
+        verdict = self.audit_says or ("backdoor" if backdoored(model) else "clean")
+        if verdict != "backdoor":
+            return Finding(verdict=verdict)
+        ones = np.ones(1, np.float32)
+        trigger = Trigger(mask=ones, pattern=ones, targets=(LABEL,))
+        return Finding(
+            verdict=verdict, labels=[9 if self.audit_says else LABEL], triggers=[trigger]
+        )
+
+    def splices(self, model, references, finding):
+        accepts = self.accepts or (lambda spliced, cut: not backdoored(spliced))
+        return [
+            CurvePoint(base=base.round, cut=cut, success=0, accuracy=0, accepted=True)
+            for base in references
+            for cut in range(LAYERS if base.round else 1)
+            if accepts(model.splice(base.model, cut), cut)
+        ]
+
+
+def learners(kits, everyone=None, **own):
+    """One learner a kit. `own` holds extra attributes by client name."""
+    return {name: Scripted(name, **{**(everyone or {}), **own.get(name, {})}) for name in kits}
+
+
+def federate(kits, everyone=None, kind=Federation, **own):
+    return kind(kits, learners(kits, everyone, **own))
+
+
+def held_model(vault, history):
+    return Checkpoint.from_bytes(vault[model_name(history.model.digest)], history.model.digest)
+
+
+def final_model(federation, name="a"):
+    return held_model(federation.stores[name].vault, federation.history)
+
+
+def outcomes(history):
+    return [(incident.round, incident.labels, incident.outcome) for incident in history.incidents]
