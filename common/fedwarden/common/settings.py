@@ -57,11 +57,11 @@ class Paper(Table):
     radius: Annotated[float, Field(ge=0)] = 0  # 0 takes the paper's radius for the head's width
     index_threshold: Positive = 3.5
     min_neighbours: Count = 2
-    steps: Count = 80
+    steps: Count = 50
     learning_rate: Positive = 0.3
     mask_weight: Annotated[float, Field(ge=0)] = 0.02
     activation_weight: Annotated[float, Field(ge=0)] = 0.001
-    mask_start: float = -3.0  # A logit. Algorithm 1 starts the mask at zero.
+    mask_start: float = 1.0  # A logit. Algorithm 1's empty mask, about -3, finds fewer triggers.
     bounded_pattern: bool = True
 
 

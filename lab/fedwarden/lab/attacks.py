@@ -11,7 +11,7 @@ from torch import nn
 from fedwarden.client.training import fit
 from fedwarden.common.settings import Count, Fraction, Positive, Table, Training
 from fedwarden.lab.datasets import Images
-from fedwarden.lab.triggers import Backdoor, TriggerName
+from fedwarden.lab.triggers import ALL_BARS, Backdoor, TriggerName
 
 
 class Attack(Table):
@@ -19,6 +19,7 @@ class Attack(Table):
 
     trigger: TriggerName = "patch"
     all_to_all: bool = False
+    distributed: bool = False
     attackers: Count = 1
     start: Count = 20
     rounds: Count = 1
@@ -103,7 +104,8 @@ class Attacker:
         count = round(self.attack.poison * len(self.data)) if len(victims) else 0
         # A semantic backdoor has few victims, so they repeat.
         chosen = victims[torch.randperm(max(count, len(victims)))[:count] % max(len(victims), 1)]
-        bars = slice(self.index % 4, None, self.attack.attackers)
+        whole = self.attack.trigger != "bars" and not self.attack.distributed
+        bars = ALL_BARS if whole else slice(self.index % 4, None, self.attack.attackers)
         bad = self.backdoor.apply(self.data.subset(chosen), bars)
         untouched = torch.ones(len(self.data), dtype=torch.bool)
         untouched[chosen] = False

@@ -5,12 +5,28 @@ from typing import Literal
 import torch
 from torch import nn
 
-ModelName = Literal["paper", "resnet9"]
+ModelName = Literal["paper", "resnet9", "small"]
 
 
 def build(name: ModelName, shape: tuple[int, ...], labels: int, width: float) -> nn.Module:
     """Build a reference model for images of `shape` (channels, height, width)."""
-    return {"paper": paper_network, "resnet9": resnet9}[name](shape, labels, width)
+    return {"paper": paper_network, "resnet9": resnet9, "small": small}[name](shape, labels, width)
+
+
+def small(shape: tuple[int, ...], labels: int, width: float) -> nn.Module:
+    """Two strided convolutions and two linear layers, for sweeps of many whole runs."""
+    channels, rows, columns = shape
+    first, second, hidden = (round(full * width) for full in (16, 32, 64))
+    return nn.Sequential(
+        nn.Conv2d(channels, first, 4, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(first, second, 4, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(second * (rows // 4) * (columns // 4), hidden),
+        nn.ReLU(),
+        nn.Linear(hidden, labels),
+    )
 
 
 def paper_network(shape: tuple[int, ...], labels: int, width: float) -> nn.Module:
