@@ -29,12 +29,16 @@ class _SumEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Sum.ValueType], _
     SUM_UNSPECIFIED: _Sum.ValueType  # 0
     SCALE: _Sum.ValueType  # 1
     UPDATE: _Sum.ValueType  # 2
+    SAMPLE: _Sum.ValueType  # 3
+    """The drawn chunk of one upload. The piece's index is that member's place in the cohort."""
 
 class Sum(_Sum, metaclass=_SumEnumTypeWrapper): ...
 
 SUM_UNSPECIFIED: Sum.ValueType  # 0
 SCALE: Sum.ValueType  # 1
 UPDATE: Sum.ValueType  # 2
+SAMPLE: Sum.ValueType  # 3
+"""The drawn chunk of one upload. The piece's index is that member's place in the cohort."""
 Global___Sum: _TypeAlias = Sum  # noqa: Y015
 
 @_typing.final
@@ -102,6 +106,9 @@ class Down(_message.Message):
     PARCEL_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     LEAVE_FIELD_NUMBER: _builtins.int
+    FIXED_FIELD_NUMBER: _builtins.int
+    DRAW_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
     parent: _builtins.bytes
     proposal: _builtins.bytes
     @_builtins.property
@@ -124,6 +131,16 @@ class Down(_message.Message):
     def waiting(self) -> Global___Waiting: ...
     @_builtins.property
     def leave(self) -> Global___Leave: ...
+    @_builtins.property
+    def fixed(self) -> Global___Open:
+        """Screened rounds. Every upload is stored, so the members may reveal their nonces."""
+
+    @_builtins.property
+    def draw(self) -> Global___Bundle: ...
+    @_builtins.property
+    def kept(self) -> Global___Bundle:
+        """A majority's signatures on one kept set."""
+
     def __init__(
         self,
         *,
@@ -138,12 +155,15 @@ class Down(_message.Message):
         parcel: Global___Parcel | None = ...,
         waiting: Global___Waiting | None = ...,
         leave: Global___Leave | None = ...,
+        fixed: Global___Open | None = ...,
+        draw: Global___Bundle | None = ...,
+        kept: Global___Bundle | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "cohort", b"cohort", "deal", b"deal", "kind", b"kind", "leave", b"leave", "open", b"open", "parcel", b"parcel", "proposal", b"proposal", "sum", b"sum", "waiting", b"waiting", "want", b"want"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "cohort", b"cohort", "deal", b"deal", "draw", b"draw", "fixed", b"fixed", "kept", b"kept", "kind", b"kind", "leave", b"leave", "open", b"open", "parcel", b"parcel", "proposal", b"proposal", "sum", b"sum", "waiting", b"waiting", "want", b"want"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "cohort", b"cohort", "deal", b"deal", "kind", b"kind", "leave", b"leave", "open", b"open", "parcel", b"parcel", "parent", b"parent", "proposal", b"proposal", "sum", b"sum", "waiting", b"waiting", "want", b"want"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "cohort", b"cohort", "deal", b"deal", "draw", b"draw", "fixed", b"fixed", "kept", b"kept", "kind", b"kind", "leave", b"leave", "open", b"open", "parcel", b"parcel", "parent", b"parent", "proposal", b"proposal", "sum", b"sum", "waiting", b"waiting", "want", b"want"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["certificate", "open", "deal", "cohort", "sum", "proposal", "want", "parcel", "waiting", "leave"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["certificate", "open", "deal", "cohort", "sum", "proposal", "want", "parcel", "waiting", "leave", "fixed", "draw", "kept"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -155,21 +175,69 @@ class Hello(_message.Message):
 
     CHARTER_FIELD_NUMBER: _builtins.int
     HEIGHT_FIELD_NUMBER: _builtins.int
+    PROTOCOL_FIELD_NUMBER: _builtins.int
     charter: _builtins.bytes
+    """The digest of the founding charter."""
     height: _builtins.int
+    protocol: _builtins.int
     def __init__(
         self,
         *,
         charter: _builtins.bytes = ...,
         height: _builtins.int = ...,
+        protocol: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["charter", b"charter", "height", b"height"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["charter", b"charter", "height", b"height", "protocol", b"protocol"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
+
+@_typing.final
+class Description(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    time: _builtins.float
+    """Seconds since 1970."""
+    layout: _builtins.bytes
+    """The digest of the certified model's layout, once there is one."""
+    def __init__(
+        self,
+        *,
+        time: _builtins.float = ...,
+        layout: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Description: _TypeAlias = Description  # noqa: Y015
+
+@_typing.final
+class Bundle(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATEMENTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def statements(self) -> _containers.RepeatedCompositeFieldContainer[_ledger_pb2.Signed]: ...
+    def __init__(
+        self,
+        *,
+        statements: _abc.Iterable[_ledger_pb2.Signed] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["statements", b"statements"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Bundle: _TypeAlias = Bundle  # noqa: Y015
 
 @_typing.final
 class Open(_message.Message):
@@ -310,11 +378,20 @@ Global___Parcel: _TypeAlias = Parcel  # noqa: Y015
 
 @_typing.final
 class Waiting(_message.Message):
+    """Unsigned, and only ever displayed."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     PHASE_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
+    SECONDS_LEFT_FIELD_NUMBER: _builtins.int
+    PAUSED_FIELD_NUMBER: _builtins.int
+    NOTABLE_FIELD_NUMBER: _builtins.int
     phase: _builtins.str
+    seconds_left: _builtins.int
+    paused: _builtins.bool
+    notable: _builtins.bool
+    """The wait has grown long enough to be logged."""
     @_builtins.property
     def members(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -322,10 +399,13 @@ class Waiting(_message.Message):
         *,
         phase: _builtins.str = ...,
         members: _abc.Iterable[_builtins.str] | None = ...,
+        seconds_left: _builtins.int = ...,
+        paused: _builtins.bool = ...,
+        notable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "phase", b"phase"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "notable", b"notable", "paused", b"paused", "phase", b"phase", "seconds_left", b"seconds_left"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -39,6 +39,11 @@ class FederationStub:
                 request_serializer=fedwarden_dot_proto_dot_v1_dot_federation__pb2.Up.SerializeToString,
                 response_deserializer=fedwarden_dot_proto_dot_v1_dot_federation__pb2.Down.FromString,
                 _registered_method=True)
+        self.Describe = channel.unary_unary(
+                '/fedwarden.proto.v1.Federation/Describe',
+                request_serializer=fedwarden_dot_proto_dot_v1_dot_federation__pb2.Hello.SerializeToString,
+                response_deserializer=fedwarden_dot_proto_dot_v1_dot_federation__pb2.Description.FromString,
+                _registered_method=True)
 
 
 class FederationServicer:
@@ -51,6 +56,13 @@ class FederationServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Describe(self, request, context):
+        """What `fedwarden doctor` compares with its own host.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_FederationServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +70,11 @@ def add_FederationServicer_to_server(servicer, server):
                     servicer.Session,
                     request_deserializer=fedwarden_dot_proto_dot_v1_dot_federation__pb2.Up.FromString,
                     response_serializer=fedwarden_dot_proto_dot_v1_dot_federation__pb2.Down.SerializeToString,
+            ),
+            'Describe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Describe,
+                    request_deserializer=fedwarden_dot_proto_dot_v1_dot_federation__pb2.Hello.FromString,
+                    response_serializer=fedwarden_dot_proto_dot_v1_dot_federation__pb2.Description.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -87,6 +104,33 @@ class Federation:
             '/fedwarden.proto.v1.Federation/Session',
             fedwarden_dot_proto_dot_v1_dot_federation__pb2.Up.SerializeToString,
             fedwarden_dot_proto_dot_v1_dot_federation__pb2.Down.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Describe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedwarden.proto.v1.Federation/Describe',
+            fedwarden_dot_proto_dot_v1_dot_federation__pb2.Hello.SerializeToString,
+            fedwarden_dot_proto_dot_v1_dot_federation__pb2.Description.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,12 +33,16 @@ class FederationStub:
     def __new__(cls, channel: _aio.Channel) -> FederationAsyncStub: ...
     Session: _grpc.StreamStreamMultiCallable[_federation_pb2.Up, _federation_pb2.Down]
     """One stream for a whole run. The caller is whoever its TLS certificate says."""
+    Describe: _grpc.UnaryUnaryMultiCallable[_federation_pb2.Hello, _federation_pb2.Description]
+    """What `fedwarden doctor` compares with its own host."""
 
 @_typing.type_check_only
 class FederationAsyncStub(FederationStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Session: _aio.StreamStreamMultiCallable[_federation_pb2.Up, _federation_pb2.Down]  # type: ignore[assignment]
     """One stream for a whole run. The caller is whoever its TLS certificate says."""
+    Describe: _aio.UnaryUnaryMultiCallable[_federation_pb2.Hello, _federation_pb2.Description]  # type: ignore[assignment]
+    """What `fedwarden doctor` compares with its own host."""
 
 class FederationServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -48,5 +52,13 @@ class FederationServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_federation_pb2.Down], _abc.AsyncIterator[_federation_pb2.Down]]:
         """One stream for a whole run. The caller is whoever its TLS certificate says."""
+
+    @_abc_1.abstractmethod
+    def Describe(
+        self,
+        request: _federation_pb2.Hello,
+        context: _ServicerContext,
+    ) -> _typing.Union[_federation_pb2.Description, _abc.Awaitable[_federation_pb2.Description]]:
+        """What `fedwarden doctor` compares with its own host."""
 
 def add_FederationServicer_to_server(servicer: FederationServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -24,45 +24,51 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x66\x65\x64warden/proto/v1/ledger.proto\x12\x12\x66\x65\x64warden.proto.v1\")\n\x06Signed\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\"\xe8\x03\n\tStatement\x12\x0e\n\x06signer\x18\x01 \x01(\t\x12\x12\n\nfederation\x18\x02 \x01(\t\x12\x17\n\x0f\x63harter_version\x18\x03 \x01(\r\x12\x0e\n\x06parent\x18\x04 \x01(\x0c\x12\r\n\x05round\x18\x05 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x06 \x01(\r\x12(\n\x04\x64\x65\x61l\x18\n \x01(\x0b\x32\x18.fedwarden.proto.v1.DealH\x00\x12,\n\x06opened\x18\x0b \x01(\x0b\x32\x1a.fedwarden.proto.v1.OpenedH\x00\x12*\n\x05start\x18\x0c \x01(\x0b\x32\x19.fedwarden.proto.v1.StartH\x00\x12*\n\x05ready\x18\r \x01(\x0b\x32\x19.fedwarden.proto.v1.ReadyH\x00\x12(\n\x04scan\x18\x0e \x01(\x0b\x32\x18.fedwarden.proto.v1.ScanH\x00\x12*\n\x05\x61udit\x18\x0f \x01(\x0b\x32\x19.fedwarden.proto.v1.AuditH\x00\x12(\n\x04\x63uts\x18\x10 \x01(\x0b\x32\x18.fedwarden.proto.v1.CutsH\x00\x12\x36\n\x0b\x65ndorsement\x18\x11 \x01(\x0b\x32\x1f.fedwarden.proto.v1.EndorsementH\x00\x42\x06\n\x04kind\"*\n\x04\x44\x65\x61l\x12\x12\n\ncommitment\x18\x01 \x01(\x0c\x12\x0e\n\x06\x63opies\x18\x02 \x03(\x0c\"\x1c\n\x06Opened\x12\x12\n\ncommitment\x18\x01 \x01(\x0c\"W\n\x05Start\x12\r\n\x05model\x18\x01 \x01(\x0c\x12\x0e\n\x06layout\x18\x02 \x01(\x0c\x12\x0e\n\x06values\x18\x03 \x01(\x04\x12\x0f\n\x07tensors\x18\x04 \x01(\r\x12\x0e\n\x06layers\x18\x05 \x01(\r\"*\n\x05Ready\x12\x10\n\x08mask_key\x18\x01 \x01(\x0c\x12\x0f\n\x07samples\x18\x02 \x01(\x04\"{\n\x04Scan\x12\x0e\n\x06\x63ohort\x18\x01 \x01(\x0c\x12\r\n\x05model\x18\x02 \x01(\x0c\x12,\n\x07verdict\x18\x03 \x01(\x0e\x32\x1b.fedwarden.proto.v1.Verdict\x12\x0e\n\x06labels\x18\x04 \x03(\r\x12\x16\n\x0emasked_metrics\x18\x05 \x03(\x06\"h\n\x05\x41udit\x12\r\n\x05model\x18\x01 \x01(\x0c\x12,\n\x07verdict\x18\x02 \x01(\x0e\x32\x1b.fedwarden.proto.v1.Verdict\x12\x0e\n\x06labels\x18\x03 \x03(\r\x12\x12\n\nunexamined\x18\x04 \x03(\r\"#\n\x06Splice\x12\x0c\n\x04\x62\x61se\x18\x01 \x01(\r\x12\x0b\n\x03\x63ut\x18\x02 \x01(\r\"4\n\x04\x43uts\x12,\n\x08\x61\x63\x63\x65pted\x18\x01 \x03(\x0b\x32\x1a.fedwarden.proto.v1.Splice\"\x1c\n\x0b\x45ndorsement\x12\r\n\x05\x65ntry\x18\x01 \x01(\x0c\"\xfe\x02\n\x05\x45ntry\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0e\n\x06height\x18\x02 \x01(\x04\x12\x0e\n\x06parent\x18\x03 \x01(\x0c\x12,\n\x08\x65vidence\x18\x04 \x03(\x0b\x32\x1a.fedwarden.proto.v1.Signed\x12)\n\x03key\x18\n \x01(\x0b\x32\x1a.fedwarden.proto.v1.OpenedH\x00\x12*\n\x05start\x18\x0b \x01(\x0b\x32\x19.fedwarden.proto.v1.StartH\x00\x12\x31\n\x05round\x18\x0c \x01(\x0b\x32 .fedwarden.proto.v1.RoundOutcomeH\x00\x12*\n\x05\x61udit\x18\r \x01(\x0b\x32\x19.fedwarden.proto.v1.AuditH\x00\x12,\n\x06remedy\x18\x0e \x01(\x0b\x32\x1a.fedwarden.proto.v1.RemedyH\x00\x12(\n\x04void\x18\x0f \x01(\x0b\x32\x18.fedwarden.proto.v1.VoidH\x00\x42\t\n\x07outcome\"j\n\x0cRoundOutcome\x12\x0e\n\x06\x63ohort\x18\x01 \x03(\t\x12\r\n\x05model\x18\x02 \x01(\x0c\x12,\n\x07verdict\x18\x03 \x01(\x0e\x32\x1b.fedwarden.proto.v1.Verdict\x12\r\n\x05rekey\x18\x04 \x01(\x08\"E\n\x06Remedy\x12*\n\x06splice\x18\x01 \x01(\x0b\x32\x1a.fedwarden.proto.v1.Splice\x12\x0f\n\x07unlearn\x18\x02 \x01(\x08\"8\n\x04Void\x12\x0e\n\x06\x61\x62sent\x18\x01 \x03(\t\x12\x11\n\tsuspected\x18\x02 \x03(\t\x12\r\n\x05rekey\x18\x03 \x01(\x08\"N\n\x0b\x43\x65rtificate\x12\r\n\x05\x65ntry\x18\x01 \x01(\x0c\x12\x30\n\x0c\x65ndorsements\x18\x02 \x03(\x0b\x32\x1a.fedwarden.proto.v1.Signed*t\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\t\n\x05\x43LEAN\x10\x01\x12\t\n\x05\x41LARM\x10\x02\x12\x0c\n\x08\x42\x41\x43KDOOR\x10\x03\x12\x10\n\x0cINCONCLUSIVE\x10\x04\x12\n\n\x06RUINED\x10\x05\x12\x0e\n\nUNREADABLE\x10\x06\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x66\x65\x64warden/proto/v1/ledger.proto\x12\x12\x66\x65\x64warden.proto.v1\")\n\x06Signed\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\"\xc0\x04\n\tStatement\x12\x0e\n\x06signer\x18\x01 \x01(\t\x12\x12\n\nfederation\x18\x02 \x01(\t\x12\x17\n\x0f\x63harter_version\x18\x03 \x01(\r\x12\x0e\n\x06parent\x18\x04 \x01(\x0c\x12\r\n\x05round\x18\x05 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x06 \x01(\r\x12(\n\x04\x64\x65\x61l\x18\n \x01(\x0b\x32\x18.fedwarden.proto.v1.DealH\x00\x12,\n\x06opened\x18\x0b \x01(\x0b\x32\x1a.fedwarden.proto.v1.OpenedH\x00\x12*\n\x05start\x18\x0c \x01(\x0b\x32\x19.fedwarden.proto.v1.StartH\x00\x12*\n\x05ready\x18\r \x01(\x0b\x32\x19.fedwarden.proto.v1.ReadyH\x00\x12(\n\x04scan\x18\x0e \x01(\x0b\x32\x18.fedwarden.proto.v1.ScanH\x00\x12*\n\x05\x61udit\x18\x0f \x01(\x0b\x32\x19.fedwarden.proto.v1.AuditH\x00\x12(\n\x04\x63uts\x18\x10 \x01(\x0b\x32\x18.fedwarden.proto.v1.CutsH\x00\x12\x36\n\x0b\x65ndorsement\x18\x11 \x01(\x0b\x32\x1f.fedwarden.proto.v1.EndorsementH\x00\x12,\n\x06reveal\x18\x12 \x01(\x0b\x32\x1a.fedwarden.proto.v1.RevealH\x00\x12(\n\x04kept\x18\x13 \x01(\x0b\x32\x18.fedwarden.proto.v1.KeptH\x00\x42\x06\n\x04kind\"*\n\x04\x44\x65\x61l\x12\x12\n\ncommitment\x18\x01 \x01(\x0c\x12\x0e\n\x06\x63opies\x18\x02 \x03(\x0c\"\x1c\n\x06Opened\x12\x12\n\ncommitment\x18\x01 \x01(\x0c\"W\n\x05Start\x12\r\n\x05model\x18\x01 \x01(\x0c\x12\x0e\n\x06layout\x18\x02 \x01(\x0c\x12\x0e\n\x06values\x18\x03 \x01(\x04\x12\x0f\n\x07tensors\x18\x04 \x01(\r\x12\x0e\n\x06layers\x18\x05 \x01(\r\">\n\x05Ready\x12\x10\n\x08mask_key\x18\x01 \x01(\x0c\x12\x0f\n\x07samples\x18\x02 \x01(\x04\x12\x12\n\nnonce_hash\x18\x03 \x01(\x0c\"\x17\n\x06Reveal\x12\r\n\x05nonce\x18\x01 \x01(\x0c\"&\n\x04Kept\x12\x0e\n\x06\x63ohort\x18\x01 \x01(\x0c\x12\x0e\n\x06places\x18\x02 \x03(\r\"{\n\x04Scan\x12\x0e\n\x06\x63ohort\x18\x01 \x01(\x0c\x12\r\n\x05model\x18\x02 \x01(\x0c\x12,\n\x07verdict\x18\x03 \x01(\x0e\x32\x1b.fedwarden.proto.v1.Verdict\x12\x0e\n\x06labels\x18\x04 \x03(\r\x12\x16\n\x0emasked_metrics\x18\x05 \x03(\x06\"h\n\x05\x41udit\x12\r\n\x05model\x18\x01 \x01(\x0c\x12,\n\x07verdict\x18\x02 \x01(\x0e\x32\x1b.fedwarden.proto.v1.Verdict\x12\x0e\n\x06labels\x18\x03 \x03(\r\x12\x12\n\nunexamined\x18\x04 \x03(\r\"#\n\x06Splice\x12\x0c\n\x04\x62\x61se\x18\x01 \x01(\r\x12\x0b\n\x03\x63ut\x18\x02 \x01(\r\"D\n\x04\x43uts\x12,\n\x08\x61\x63\x63\x65pted\x18\x01 \x03(\x0b\x32\x1a.fedwarden.proto.v1.Splice\x12\x0e\n\x06\x63ostly\x18\x02 \x01(\x08\"\x1c\n\x0b\x45ndorsement\x12\r\n\x05\x65ntry\x18\x01 \x01(\x0c\"\xb6\x03\n\x05\x45ntry\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0e\n\x06height\x18\x02 \x01(\x04\x12\x0e\n\x06parent\x18\x03 \x01(\x0c\x12,\n\x08\x65vidence\x18\x04 \x03(\x0b\x32\x1a.fedwarden.proto.v1.Signed\x12)\n\x03key\x18\n \x01(\x0b\x32\x1a.fedwarden.proto.v1.OpenedH\x00\x12*\n\x05start\x18\x0b \x01(\x0b\x32\x19.fedwarden.proto.v1.StartH\x00\x12\x31\n\x05round\x18\x0c \x01(\x0b\x32 .fedwarden.proto.v1.RoundOutcomeH\x00\x12*\n\x05\x61udit\x18\r \x01(\x0b\x32\x19.fedwarden.proto.v1.AuditH\x00\x12,\n\x06remedy\x18\x0e \x01(\x0b\x32\x1a.fedwarden.proto.v1.RemedyH\x00\x12(\n\x04void\x18\x0f \x01(\x0b\x32\x18.fedwarden.proto.v1.VoidH\x00\x12\x36\n\tamendment\x18\x10 \x01(\x0b\x32!.fedwarden.proto.v1.SignedCharterH\x00\x42\t\n\x07outcome\"3\n\rSignedCharter\x12\x0f\n\x07\x63harter\x18\x01 \x01(\t\x12\x11\n\tsignature\x18\x02 \x01(\x0c\"|\n\x0cRoundOutcome\x12\x0e\n\x06\x63ohort\x18\x01 \x03(\t\x12\r\n\x05model\x18\x02 \x01(\x0c\x12,\n\x07verdict\x18\x03 \x01(\x0e\x32\x1b.fedwarden.proto.v1.Verdict\x12\r\n\x05rekey\x18\x04 \x01(\x08\x12\x10\n\x08left_out\x18\x05 \x03(\t\"E\n\x06Remedy\x12*\n\x06splice\x18\x01 \x01(\x0b\x32\x1a.fedwarden.proto.v1.Splice\x12\x0f\n\x07unlearn\x18\x02 \x01(\x08\"8\n\x04Void\x12\x0e\n\x06\x61\x62sent\x18\x01 \x03(\t\x12\x11\n\tsuspected\x18\x02 \x03(\t\x12\r\n\x05rekey\x18\x03 \x01(\x08\"N\n\x0b\x43\x65rtificate\x12\r\n\x05\x65ntry\x18\x01 \x01(\x0c\x12\x30\n\x0c\x65ndorsements\x18\x02 \x03(\x0b\x32\x1a.fedwarden.proto.v1.Signed*t\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\t\n\x05\x43LEAN\x10\x01\x12\t\n\x05\x41LARM\x10\x02\x12\x0c\n\x08\x42\x41\x43KDOOR\x10\x03\x12\x10\n\x0cINCONCLUSIVE\x10\x04\x12\n\n\x06RUINED\x10\x05\x12\x0e\n\nUNREADABLE\x10\x06\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fedwarden.proto.v1.ledger_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_VERDICT']._serialized_start=1850
-  _globals['_VERDICT']._serialized_end=1966
+  _globals['_VERDICT']._serialized_start=2166
+  _globals['_VERDICT']._serialized_end=2282
   _globals['_SIGNED']._serialized_start=55
   _globals['_SIGNED']._serialized_end=96
   _globals['_STATEMENT']._serialized_start=99
-  _globals['_STATEMENT']._serialized_end=587
-  _globals['_DEAL']._serialized_start=589
-  _globals['_DEAL']._serialized_end=631
-  _globals['_OPENED']._serialized_start=633
-  _globals['_OPENED']._serialized_end=661
-  _globals['_START']._serialized_start=663
-  _globals['_START']._serialized_end=750
-  _globals['_READY']._serialized_start=752
-  _globals['_READY']._serialized_end=794
-  _globals['_SCAN']._serialized_start=796
-  _globals['_SCAN']._serialized_end=919
-  _globals['_AUDIT']._serialized_start=921
-  _globals['_AUDIT']._serialized_end=1025
-  _globals['_SPLICE']._serialized_start=1027
-  _globals['_SPLICE']._serialized_end=1062
-  _globals['_CUTS']._serialized_start=1064
-  _globals['_CUTS']._serialized_end=1116
-  _globals['_ENDORSEMENT']._serialized_start=1118
-  _globals['_ENDORSEMENT']._serialized_end=1146
-  _globals['_ENTRY']._serialized_start=1149
-  _globals['_ENTRY']._serialized_end=1531
-  _globals['_ROUNDOUTCOME']._serialized_start=1533
-  _globals['_ROUNDOUTCOME']._serialized_end=1639
-  _globals['_REMEDY']._serialized_start=1641
-  _globals['_REMEDY']._serialized_end=1710
-  _globals['_VOID']._serialized_start=1712
-  _globals['_VOID']._serialized_end=1768
-  _globals['_CERTIFICATE']._serialized_start=1770
-  _globals['_CERTIFICATE']._serialized_end=1848
+  _globals['_STATEMENT']._serialized_end=675
+  _globals['_DEAL']._serialized_start=677
+  _globals['_DEAL']._serialized_end=719
+  _globals['_OPENED']._serialized_start=721
+  _globals['_OPENED']._serialized_end=749
+  _globals['_START']._serialized_start=751
+  _globals['_START']._serialized_end=838
+  _globals['_READY']._serialized_start=840
+  _globals['_READY']._serialized_end=902
+  _globals['_REVEAL']._serialized_start=904
+  _globals['_REVEAL']._serialized_end=927
+  _globals['_KEPT']._serialized_start=929
+  _globals['_KEPT']._serialized_end=967
+  _globals['_SCAN']._serialized_start=969
+  _globals['_SCAN']._serialized_end=1092
+  _globals['_AUDIT']._serialized_start=1094
+  _globals['_AUDIT']._serialized_end=1198
+  _globals['_SPLICE']._serialized_start=1200
+  _globals['_SPLICE']._serialized_end=1235
+  _globals['_CUTS']._serialized_start=1237
+  _globals['_CUTS']._serialized_end=1305
+  _globals['_ENDORSEMENT']._serialized_start=1307
+  _globals['_ENDORSEMENT']._serialized_end=1335
+  _globals['_ENTRY']._serialized_start=1338
+  _globals['_ENTRY']._serialized_end=1776
+  _globals['_SIGNEDCHARTER']._serialized_start=1778
+  _globals['_SIGNEDCHARTER']._serialized_end=1829
+  _globals['_ROUNDOUTCOME']._serialized_start=1831
+  _globals['_ROUNDOUTCOME']._serialized_end=1955
+  _globals['_REMEDY']._serialized_start=1957
+  _globals['_REMEDY']._serialized_end=2026
+  _globals['_VOID']._serialized_start=2028
+  _globals['_VOID']._serialized_end=2084
+  _globals['_CERTIFICATE']._serialized_start=2086
+  _globals['_CERTIFICATE']._serialized_end=2164
 # @@protoc_insertion_point(module_scope)

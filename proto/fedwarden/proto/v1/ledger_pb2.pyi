@@ -88,6 +88,8 @@ class Statement(_message.Message):
     AUDIT_FIELD_NUMBER: _builtins.int
     CUTS_FIELD_NUMBER: _builtins.int
     ENDORSEMENT_FIELD_NUMBER: _builtins.int
+    REVEAL_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
     signer: _builtins.str
     federation: _builtins.str
     charter_version: _builtins.int
@@ -111,6 +113,10 @@ class Statement(_message.Message):
     def cuts(self) -> Global___Cuts: ...
     @_builtins.property
     def endorsement(self) -> Global___Endorsement: ...
+    @_builtins.property
+    def reveal(self) -> Global___Reveal: ...
+    @_builtins.property
+    def kept(self) -> Global___Kept: ...
     def __init__(
         self,
         *,
@@ -128,12 +134,14 @@ class Statement(_message.Message):
         audit: Global___Audit | None = ...,
         cuts: Global___Cuts | None = ...,
         endorsement: Global___Endorsement | None = ...,
+        reveal: Global___Reveal | None = ...,
+        kept: Global___Kept | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["audit", b"audit", "cuts", b"cuts", "deal", b"deal", "endorsement", b"endorsement", "kind", b"kind", "opened", b"opened", "ready", b"ready", "scan", b"scan", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audit", b"audit", "cuts", b"cuts", "deal", b"deal", "endorsement", b"endorsement", "kept", b"kept", "kind", b"kind", "opened", b"opened", "ready", b"ready", "reveal", b"reveal", "scan", b"scan", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "audit", b"audit", "charter_version", b"charter_version", "cuts", b"cuts", "deal", b"deal", "endorsement", b"endorsement", "federation", b"federation", "kind", b"kind", "opened", b"opened", "parent", b"parent", "ready", b"ready", "round", b"round", "scan", b"scan", "signer", b"signer", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "audit", b"audit", "charter_version", b"charter_version", "cuts", b"cuts", "deal", b"deal", "endorsement", b"endorsement", "federation", b"federation", "kept", b"kept", "kind", b"kind", "opened", b"opened", "parent", b"parent", "ready", b"ready", "reveal", b"reveal", "round", b"round", "scan", b"scan", "signer", b"signer", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["deal", "opened", "start", "ready", "scan", "audit", "cuts", "endorsement"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["deal", "opened", "start", "ready", "scan", "audit", "cuts", "endorsement", "reveal", "kept"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -224,22 +232,70 @@ class Ready(_message.Message):
 
     MASK_KEY_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
+    NONCE_HASH_FIELD_NUMBER: _builtins.int
     mask_key: _builtins.bytes
     """A fresh X25519 public key, from which this attempt's pairwise masks come."""
     samples: _builtins.int
+    nonce_hash: _builtins.bytes
+    """In a screened round, the hash of this member's share in the draw."""
     def __init__(
         self,
         *,
         mask_key: _builtins.bytes = ...,
         samples: _builtins.int = ...,
+        nonce_hash: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["mask_key", b"mask_key", "samples", b"samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mask_key", b"mask_key", "nonce_hash", b"nonce_hash", "samples", b"samples"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Ready: _TypeAlias = Ready  # noqa: Y015
+
+@_typing.final
+class Reveal(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NONCE_FIELD_NUMBER: _builtins.int
+    nonce: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        nonce: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nonce", b"nonce"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reveal: _TypeAlias = Reveal  # noqa: Y015
+
+@_typing.final
+class Kept(_message.Message):
+    """Whose uploads passed the screening rule, as ascending places in the cohort."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COHORT_FIELD_NUMBER: _builtins.int
+    PLACES_FIELD_NUMBER: _builtins.int
+    cohort: _builtins.bytes
+    @_builtins.property
+    def places(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        cohort: _builtins.bytes = ...,
+        places: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "places", b"places"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Kept: _TypeAlias = Kept  # noqa: Y015
 
 @_typing.final
 class Scan(_message.Message):
@@ -337,16 +393,20 @@ class Cuts(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ACCEPTED_FIELD_NUMBER: _builtins.int
+    COSTLY_FIELD_NUMBER: _builtins.int
+    costly: _builtins.bool
+    """Even the best of them loses much accuracy."""
     @_builtins.property
     def accepted(self) -> _containers.RepeatedCompositeFieldContainer[Global___Splice]: ...
     def __init__(
         self,
         *,
         accepted: _abc.Iterable[Global___Splice] | None = ...,
+        costly: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "costly", b"costly"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -385,6 +445,7 @@ class Entry(_message.Message):
     AUDIT_FIELD_NUMBER: _builtins.int
     REMEDY_FIELD_NUMBER: _builtins.int
     VOID_FIELD_NUMBER: _builtins.int
+    AMENDMENT_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     height: _builtins.int
     parent: _builtins.bytes
@@ -403,6 +464,8 @@ class Entry(_message.Message):
     def remedy(self) -> Global___Remedy: ...
     @_builtins.property
     def void(self) -> Global___Void: ...
+    @_builtins.property
+    def amendment(self) -> Global___SignedCharter: ...
     def __init__(
         self,
         *,
@@ -416,16 +479,41 @@ class Entry(_message.Message):
         audit: Global___Audit | None = ...,
         remedy: Global___Remedy | None = ...,
         void: Global___Void | None = ...,
+        amendment: Global___SignedCharter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["audit", b"audit", "key", b"key", "outcome", b"outcome", "remedy", b"remedy", "round", b"round", "start", b"start", "void", b"void"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["amendment", b"amendment", "audit", b"audit", "key", b"key", "outcome", b"outcome", "remedy", b"remedy", "round", b"round", "start", b"start", "void", b"void"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audit", b"audit", "evidence", b"evidence", "format", b"format", "height", b"height", "key", b"key", "outcome", b"outcome", "parent", b"parent", "remedy", b"remedy", "round", b"round", "start", b"start", "void", b"void"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amendment", b"amendment", "audit", b"audit", "evidence", b"evidence", "format", b"format", "height", b"height", "key", b"key", "outcome", b"outcome", "parent", b"parent", "remedy", b"remedy", "round", b"round", "start", b"start", "void", b"void"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["key", "start", "round", "audit", "remedy", "void"]  # noqa: Y015
+    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["key", "start", "round", "audit", "remedy", "void", "amendment"]  # noqa: Y015
     _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_outcome) -> _WhichOneofReturnType_outcome | None: ...
 
 Global___Entry: _TypeAlias = Entry  # noqa: Y015
+
+@_typing.final
+class SignedCharter(_message.Message):
+    """One version of the charter as JSON, and the admin's Ed25519 signature over its digest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHARTER_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    charter: _builtins.str
+    signature: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        charter: _builtins.str = ...,
+        signature: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["charter", b"charter", "signature", b"signature"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SignedCharter: _TypeAlias = SignedCharter  # noqa: Y015
 
 @_typing.final
 class RoundOutcome(_message.Message):
@@ -435,11 +523,16 @@ class RoundOutcome(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     VERDICT_FIELD_NUMBER: _builtins.int
     REKEY_FIELD_NUMBER: _builtins.int
+    LEFT_OUT_FIELD_NUMBER: _builtins.int
     model: _builtins.bytes
     verdict: Global___Verdict.ValueType
     rekey: _builtins.bool
     @_builtins.property
     def cohort(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def left_out(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Members of the cohort whose uploads the screening rule left out of the sum."""
+
     def __init__(
         self,
         *,
@@ -447,10 +540,11 @@ class RoundOutcome(_message.Message):
         model: _builtins.bytes = ...,
         verdict: Global___Verdict.ValueType = ...,
         rekey: _builtins.bool = ...,
+        left_out: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "model", b"model", "rekey", b"rekey", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "left_out", b"left_out", "model", b"model", "rekey", b"rekey", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

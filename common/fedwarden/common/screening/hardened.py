@@ -1,0 +1,109 @@
+"""AlignIns and Scope made fit to run on a sample, with no clipping. See docs/screening.md.
+
+The published rules keep a fixed share of the cohort, however honest it is. These drop only updates
+that stand out, by the rule's own scores or by three more that hold up on a small sample.
+"""
+
+from collections.abc import Callable, Collection
+from typing import get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedwarden.common.screening import published
+from fedwarden.common.screening.result import Cohort, Floats, Screened, cosines
+from fedwarden.common.settings import Guard
+
+THRESHOLD = 2.5  # Robust standard deviations.
+GUARDS: tuple[Guard, ...] = get_args(Guard)
+MAX_WEIGHT_RATIO = 4  # A claim to more data than this times the median excuses no larger update.
+
+
+def alignins(
+    updates: ArrayLike,
+    model: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    guards: Collection[Guard] = GUARDS,
+) -> Screened:
+    """Drop outliers in AlignIns's direction and sign alignment, or in the `guards`."""
+
+    def scores(cohort: Cohort) -> list[Floats]:
+        direction, signs = published.direction_alignment(cohort), published.sign_alignment(cohort)
+        return [np.abs(_outlying(direction, 0.01)), np.abs(_outlying(signs, 0.01))]
+
+    return _screen(Cohort(updates, model, weights), scores, guards)
+
+
+def scope(
+    updates: ArrayLike,
+    model: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    guards: Collection[Guard] = GUARDS,
+) -> Screened:
+    """Drop outliers in Scope's mean distance to the others, or in the `guards`."""
+
+    def scores(cohort: Cohort) -> list[Floats]:
+        return [np.abs(_outlying(published.scope_distances(cohort).mean(1), 0.01))]
+
+    return _screen(Cohort(updates, model, weights), scores, guards)
+
+
+def _screen(
+    cohort: Cohort, own: Callable[[Cohort], list[Floats]], guards: Collection[Guard]
+) -> Screened:
+    if len(cohort) < 3:  # Neither of two is the odd one.
+        return cohort.result(range(len(cohort)), np.zeros(len(cohort)))
+    extra = {"size": _size, "peaks": _peaks, "collusion": _collusion}
+    scores = np.max([*own(cohort), *(extra[guard](cohort) for guard in guards)], axis=0)
+    # Most members are honest, so the better half stays whatever its scores.
+    count = max(int((scores < THRESHOLD).sum()), len(cohort) // 2 + 1)
+    return cohort.result(np.sort(np.argsort(scores, kind="stable")[:count]), scores)
+
+
+def _outlying(values: Floats, least_spread: float) -> Floats:
+    """Signed distances from the median in robust deviations, which attackers cannot inflate."""
+    distances = values - np.median(values)
+    return np.asarray(distances / max(1.4826 * float(np.median(np.abs(distances))), least_spread))
+
+
+def _allowance(cohort: Cohort) -> Floats:
+    """How much larger each update may be for its amount of data, by a robust power law."""
+    limit = np.log(MAX_WEIGHT_RATIO)
+    data = np.clip(np.log(cohort.weights / np.median(cohort.weights)), -limit, limit)
+    runs, rises = (values[:, None] - values for values in (data, np.log(cohort.norms)))
+    apart = runs > 0.1
+    power = np.clip(np.median(rises[apart] / runs[apart]), 0, 1) if apart.any() else 0
+    return np.asarray(np.exp(power * data))
+
+
+def _standardised(vectors: Floats) -> Floats:
+    """Each value's distance from the cohort's median, in units of that coordinate's spread."""
+    distances = vectors - _median(vectors)
+    spread = _median(np.abs(distances))
+    return np.asarray(
+        distances / (spread + max(0.1 * spread.mean(), 1e-6 * np.abs(vectors).mean()))
+    )
+
+
+def _median(vectors: Floats) -> Floats:
+    ordered = np.sort(vectors.T.copy())  # Several times faster than np.median along short columns.
+    return np.asarray((ordered[:, len(vectors) // 2] + ordered[:, (len(vectors) - 1) // 2]) / 2)
+
+
+def _size(cohort: Cohort) -> Floats:
+    """Learning a second task takes a longer step."""
+    return _outlying(np.log(cohort.norms / _allowance(cohort)), 0.03)
+
+
+def _peaks(cohort: Cohort) -> Floats:
+    """A trigger moves weights that the others leave alone."""
+    squares = np.square(_standardised(cohort.updates / _allowance(cohort)[:, None]))
+    return _outlying(np.log(np.square(squares).mean(1) + 1e-12), 0.2)
+
+
+def _collusion(cohort: Cohort) -> Floats:
+    """Attackers with one aim depart from the others in the same way."""
+    departures = _standardised(cohort.updates / cohort.norms[:, None])
+    return _outlying(np.sort(cosines(departures, departures))[:, -3:-1].mean(1), 0.02)

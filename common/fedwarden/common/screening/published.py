@@ -1,0 +1,104 @@
+"""Screening rules as their authors published them, and two baselines.
+
+Each takes `updates` (clients, parameters), the `model` that they change, and `weights` such as
+sample counts. Where the authors' code gives 0/0, these give 0.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedwarden.common.screening.result import Cohort, Floats, Screened, cosines
+
+SAME_DIRECTION, FAR = 1e-6, 100  # Scope keeps a client from being its own neighbour this way.
+
+
+def alignins(
+    updates: ArrayLike,
+    model: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    top: float = 0.3,
+    direction_radius: float = 1.0,
+    sign_radius: float = 1.0,
+) -> Screened:
+    """AlignIns: keep updates that are typical in direction and in signs, then clip them."""
+    cohort = Cohort(updates, model, weights)
+    if not cohort:
+        return cohort.result([], [])
+    scores = np.maximum(
+        _deviations(direction_alignment(cohort)) / direction_radius,
+        _deviations(sign_alignment(cohort, top)) / sign_radius,
+    )
+    # Two updates lie exactly one deviation from their median, and neither is the odd one.
+    kept = np.flatnonzero(scores < 1) if len(cohort) > 2 else np.arange(len(cohort))
+    radius = np.quantile(cohort.norms[kept], 0.5, method="lower") if len(kept) else np.inf
+    return cohort.result(kept, scores, float(radius))
+
+
+def direction_alignment(cohort: Cohort) -> Floats:
+    """AlignIns's TDA: each update's cosine with the model."""
+    return cosines(cohort.updates, cohort.model[None])[:, 0]
+
+
+def sign_alignment(cohort: Cohort, top: float = 0.3) -> Floats:
+    """AlignIns's MPSA: the share of each update's largest values that have the majority's sign."""
+    signs = np.sign(cohort.updates).astype(np.int8)
+    count = max(1, int(top * signs.shape[1]))
+    largest = np.argpartition(np.abs(cohort.updates), -count, axis=1)[:, -count:]
+    return np.asarray(np.take_along_axis(signs == np.sign(signs.sum(0)), largest, 1).mean(1))
+
+
+def _deviations(scores: Floats) -> Floats:
+    spread = scores.std()
+    return np.abs(scores - np.median(scores)) / (spread if spread > 1e-12 else np.inf)
+
+
+def scope(
+    updates: ArrayLike, model: ArrayLike, weights: ArrayLike | None = None, *, power: float = 2
+) -> Screened:
+    """Scope: walk from the most central update to its nearest neighbours. `kept` is the path."""
+    cohort = Cohort(updates, model, weights)
+    distances = scope_distances(cohort, power)
+    scores = distances.sum(1)
+    if (distances < SAME_DIRECTION).all():
+        return cohort.result(range(len(cohort)), scores)
+    distances[distances < SAME_DIRECTION] = FAR
+    path = [int(distances.sum(1).argmin())]
+    while (nearest := int(distances[path[-1]].argmin())) not in path:
+        path.append(nearest)
+    return cohort.result(path, scores)
+
+
+def scope_distances(cohort: Cohort, power: float = 2) -> Floats:
+    """Cosine distances between the updates' sharpened relative changes."""
+    sizes = np.abs(cohort.model + cohort.updates) + np.abs(cohort.model)
+    relative = cohort.updates / np.where(sizes > 0, sizes, 1)
+    sharpened = np.sign(relative) * np.abs(relative) ** power
+    return 1 - cosines(sharpened, sharpened)
+
+
+def median_clip(updates: ArrayLike, model: ArrayLike, weights: ArrayLike | None = None) -> Screened:
+    """Keep every update, shortened to at most the median norm."""
+    cohort = Cohort(updates, model, weights)
+    radius = np.median(cohort.norms) if cohort else np.inf
+    return cohort.result(range(len(cohort)), cohort.norms, float(radius))
+
+
+def multi_krum(
+    updates: ArrayLike,
+    model: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    attackers: int | None = None,
+) -> Screened:
+    """Multi-Krum: drop the `attackers` updates that lie furthest from their nearest neighbours.
+
+    By default that is the most that the rule tolerates, (clients - 3) / 2.
+    """
+    cohort = Cohort(updates, model, weights)
+    count = len(cohort)
+    dropped = max(0, (count - 3) // 2) if attackers is None else min(attackers, max(0, count - 1))
+    squares = cohort.norms**2
+    distances = squares[:, None] + squares - 2 * cohort.updates @ cohort.updates.T
+    scores = np.sort(distances)[:, 1 : max(2, count - dropped - 1)].sum(1)
+    return cohort.result(np.sort(np.argsort(scores, kind="stable")[: count - dropped]), scores)

@@ -1,0 +1,93 @@
+"""The layout of a screened upload, in which every ciphertext is a fair sample of the model.
+
+The vector is cut into rows of one value for each chunk, and each row is rotated at random. A chunk
+therefore holds one value from every stretch of the model, whatever the shapes of its tensors. It
+never holds more than the charter's budget, so a sample needs no blinding and keeps its checksum.
+"""
+
+import math
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from fedwarden.common.ledger.history import History
+from fedwarden.common.secure_sum.chunks import CHUNK_VALUES
+from fedwarden.common.secure_sum.keystream import Keystream
+
+FALSE_ALARM_RATE = 1e-6
+_BLOCK = 128  # Rows moved at a time, so that the transposition stays in the cache.
+
+
+class Strata:
+    """One round's layout. `seed` is public.
+
+    Attributes:
+        length: Of the vector once it is laid out, each chunk padded to a whole ciphertext.
+    """
+
+    def __init__(self, values: int, budget: float, seed: tuple[int, ...]) -> None:
+        self._values, self._seed = values, repr(seed).encode()
+        self.chunks = -(-values // max(1, min(CHUNK_VALUES, int(budget * values))))
+        self._rows = -(-values // self.chunks)
+        self.length = self.chunks * CHUNK_VALUES
+
+    @classmethod
+    def of(cls, history: History) -> Self:
+        assert history.start
+        seed = history.charter.run.seed, history.round, history.attempt
+        return cls(history.start.values, history.charter.screening.budget, seed)
+
+    def coordinates(self, chunk: int) -> NDArray[np.int64]:
+        """Where in the model's vector the values of a chunk come from, in order."""
+        found = np.arange(self._rows) * self.chunks + (chunk + self._offsets) % self.chunks
+        return found[found < self._values]
+
+    def spread(self, vector: NDArray[np.int32]) -> NDArray[np.int32]:
+        rows = np.zeros((self._rows, self.chunks), np.int32)
+        rows.ravel()[: self._values] = vector
+        laid = np.zeros((self.chunks, CHUNK_VALUES), np.int32)
+        for block in self._blocks:
+            laid[:, block] = _rotated(rows[block], self._offsets[block]).T
+        return laid.ravel()
+
+    def gather(self, laid: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Undo `spread`."""
+        chunks = laid.reshape(self.chunks, CHUNK_VALUES)
+        rows = np.empty((self._rows, self.chunks), np.int32)
+        for block in self._blocks:
+            rows[block] = _rotated(chunks[:, block].T, -self._offsets[block] % self.chunks)
+        return rows.ravel()[: self._values]
+
+    def heavy_chunk(self, laid: NDArray[np.int32]) -> int | None:
+        """A chunk of a sum that holds more than chance allows, as a packed payload would.
+
+        Updates made without regard to the rotations put independent values into a chunk, so
+        Bernstein's inequality bounds the chance of a false alarm by `FALSE_ALARM_RATE`.
+        """
+        masses, squares, largest = np.empty(self.chunks), 0.0, 0.0
+        for index, chunk in enumerate(laid.reshape(self.chunks, CHUNK_VALUES)):
+            sizes = np.abs(chunk[: self._rows], dtype=np.float32)
+            masses[index] = sizes.sum()
+            squares, largest = squares + float(sizes @ sizes), max(largest, float(sizes.max()))
+        surprise = math.log(self.chunks / FALSE_ALARM_RATE)
+        limit = math.sqrt(2 * surprise * squares / self.chunks) + 2 / 3 * surprise * largest
+        return int(masses.argmax()) if masses.max() - masses.mean() > limit else None
+
+    @cached_property
+    def _offsets(self) -> NDArray[np.int64]:
+        return Keystream(self._seed, b"strata").take(self._rows) % self.chunks
+
+    @property
+    def _blocks(self) -> list[slice]:
+        return [slice(n, min(n + _BLOCK, self._rows)) for n in range(0, self._rows, _BLOCK)]
+
+
+def _rotated(rows: NDArray[np.int32], offsets: NDArray[np.int64]) -> NDArray[np.int32]:
+    doubled = np.empty((len(rows), 2, rows.shape[1]), np.int32)
+    doubled[:, 0] = rows
+    doubled[:, 1] = doubled[:, 0]
+    windows = sliding_window_view(doubled.reshape(len(rows), -1), rows.shape[1], axis=1)
+    return windows[np.arange(len(rows)), offsets]
