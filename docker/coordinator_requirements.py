@@ -8,6 +8,7 @@ CLIENT_ONLY = {
     "jinja2",
     "joblib",
     "matplotlib",
+    "pillow",
     "safetensors",
     "scikit-learn",
     "scipy",

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 
-from fedwarden.common import certificates, founding, storage
+from fedwarden.common import certificates, storage
 from fedwarden.common.errors import SetupError, StorageError
 from fedwarden.common.kit import Kit
 from support.kits import make_kits
@@ -84,15 +84,6 @@ def test_kits_are_never_overwritten(kits):
     kits()
     with pytest.raises(SetupError, match="never overwritten"):
         kits()
-
-
-def test_the_admin_can_change_the_charter_until_the_run_starts(kits):
-    kit = kits("abc")["a"]
-    edit(kit.path.parent / "federation.toml", "rounds = 3", "rounds = 9")
-    founding.sign(kit.path.parent)
-    assert Kit.open(kit.path, "client").charter.run.rounds == 9
-    with storage.open_store(kit.state), pytest.raises(SetupError, match="has begun a run"):
-        founding.sign(kit.path.parent)
 
 
 @pytest.mark.parametrize("file", ["signing.key", "sealing.key", "tls.key", "tls.crt"])

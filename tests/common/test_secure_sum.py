@@ -22,10 +22,8 @@ def uploads(vectors, context=b"sum"):
 
 def add(uploaded, length):
     adder = Adder(uploaded, length)
-    for name, pieces in uploaded.items():
-        for index, piece in enumerate(pieces):
-            adder.add(name, index, piece)
-    return [adder.take(index) for index in range(chunks.piece_count(length))]
+    added = [adder.add(name, *item) for name in uploaded for item in enumerate(uploaded[name])]
+    return list(filter(None, added))
 
 
 def read(pieces, members, length, context=b"sum", secret=SECRET):
@@ -111,9 +109,9 @@ def test_a_malformed_piece_leaves_the_sum_untouched(junk):
         for bad in (junk, piece[: bfv.FRESH_BYTES] + junk[: bfv.FRESH_BYTES]):
             with pytest.raises(PeerError):
                 adder.add(name, 0, bad)
-        adder.add(name, 0, piece)
-        adder.add(name, 0, piece)
-    assert (read([adder.take(0)], vectors, length) == sum(vectors.values())).all()
+        total = adder.add(name, 0, piece)
+        assert adder.add(name, 0, piece) is None
+    assert (read([total], vectors, length) == sum(vectors.values())).all()
 
 
 def test_a_predictable_mask_key_is_refused():

@@ -7,7 +7,7 @@ import pytest
 
 from fedwarden.client.shelf import Shelf
 from fedwarden.common import storage
-from fedwarden.common.effects import Keep, SendDown
+from fedwarden.common.effects import Keep
 from fedwarden.common.errors import HaltedError
 from fedwarden.common.secure_sum import bfv, chunks
 from fedwarden.common.secure_sum.channel import group_cipher
@@ -41,8 +41,7 @@ def test_the_coordinators_kit_state_logs_and_traffic_hold_no_secret_or_model(kit
         def train(self, model, round_number, *rest):
             if round_number == 2:
                 parties["d"] = live.in_thread(live.runner.run, made["d"], Scripted("d"))
-                while not any(event.member == "d" for event in seen):
-                    live.threading.Event().wait(0.01)
+                live.wait_until(lambda: any(event.member == "d" for event in seen))
             return super().train(model, round_number, *rest)
 
     parties = live.start(
@@ -91,14 +90,12 @@ def test_a_sum_altered_by_the_coordinator_is_refused(kits, caplog, kind):
     class Tampering(Coordinator):
         def handle(self, event, now):
             for effect in super().handle(event, now):
-                if (
-                    isinstance(effect, SendDown)
-                    and effect.message.sum.sum == kind
-                    and self.history.round
-                ):
-                    words = np.frombuffer(effect.message.sum.data, "<u8").copy()
+                if isinstance(effect, Keep) and f"sum-{kind}" in effect.name and self.history.round:
+                    message = wire.Down.FromString(effect.content)
+                    words = np.frombuffer(message.sum.data, "<u8").copy()
                     words[5] += 1 << 12  # Adds one step to one value, without any key.
-                    effect.message.sum.data = words.tobytes()
+                    message.sum.data = words.tobytes()
+                    effect = Keep(effect.name, message.SerializeToString())
                 yield effect
 
     made = kits("abc", run={"max_failures": 2})

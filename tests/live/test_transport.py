@@ -10,9 +10,10 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from fedwarden.client import runner
-from fedwarden.common import certificates, founding, storage
+from fedwarden.common import certificates, storage
 from fedwarden.common.errors import SetupError, UnreachableError
 from fedwarden.common.kit import Kit
+from fedwarden.common.transport import PROTOCOL
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import federation_pb2_grpc as rpc
 from fedwarden.server.service import serve
@@ -43,7 +44,7 @@ def dial(kit, *pair):
 
 
 def refusal(channel, charter_digest):
-    hello = wire.Up(hello=wire.Hello(charter=charter_digest))
+    hello = wire.Up(hello=wire.Hello(charter=charter_digest, protocol=PROTOCOL))
     with channel, pytest.raises(grpc.RpcError) as caught:
         next(rpc.FederationStub(channel).Session(iter([hello]), timeout=30))
     return caught.value.code()
@@ -59,7 +60,7 @@ def test_only_roster_certificates_with_the_same_charter_get_in(waiting):
     impostor = certificates.Authority(kit.charter.federation, signer).issue("a", key.public_key())
     plain = grpc.insecure_channel(str(kit.charter.coordinator), [("grpc.enable_http_proxy", 0)])
     assert (
-        refusal(dial(kit, founding._pem(key), certificates.pem(impostor)), digest)
+        refusal(dial(kit, certificates.private_pem(key), certificates.pem(impostor)), digest)
         == codes.PERMISSION_DENIED
     )
     assert refusal(dial(kit, None, None), digest) == codes.UNAVAILABLE
@@ -76,7 +77,9 @@ def test_a_kit_of_another_federation_is_named_as_the_wrong_kit(waiting, tmp_path
 
 def test_bytes_that_are_no_message_end_only_that_session(waiting):
     kit = waiting["a"]
-    hello = wire.Up(hello=wire.Hello(charter=kit.charter_digest)).SerializeToString()
+    hello = wire.Up(
+        hello=wire.Hello(charter=kit.charter_digest, protocol=PROTOCOL)
+    ).SerializeToString()
     for messages in ([b"\xff\xff"], [hello, b"\xff\xff"], [hello, bytes(5 << 20)]):
         with dial(kit) as channel:
             call = channel.stream_stream("/fedwarden.proto.v1.Federation/Session")(

@@ -40,7 +40,8 @@ def test_forged_replayed_duplicate_and_non_roster_reports_do_not_count(kits, cap
 
     scripted = learners(made, e={"scan_says": "alarm"})
     assert not live.run(made, scripted, machines={"e": BallotStuffer})
-    chain, records = made["a"].records()
+    chain = made["a"].chain()
+    records = chain.records()
     tallies = [summary.votes(record.entry) for record in records if record.step is Step.ROUND]
     assert tallies == [{"clean": list("abcd"), "alarm": ["e"]}] * 3
     assert not chain.history.incidents
@@ -51,7 +52,8 @@ def test_forged_replayed_duplicate_and_non_roster_reports_do_not_count(kits, cap
 def test_a_minority_cannot_force_a_repair(kits):
     made, liar = kits(), {"scan_says": "alarm", "audit_says": "backdoor"}
     assert not live.run(made, learners(made, d=liar, e=liar))
-    chain, records = made["a"].records()
+    chain = made["a"].chain()
+    records = chain.records()
     assert summary.votes(records[-1].entry)["backdoor"] == ["d", "e"]
     assert (chain.history.incidents, chain.history.model.round) == ([], 3)
 

@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 
+from fedwarden.client.findings import Finding
+from fedwarden.client.ports import Quality
 from fedwarden.common.ledger import summary
 from fedwarden.common.ledger.history import Step
+from fedwarden.lab.federation import Federation
 from support.scripted import LABEL, Scripted, backdoored, federate, final_model, outcomes
 
 
@@ -34,9 +37,9 @@ def test_a_false_alarm_keeps_the_round_and_suspects_nobody(kits):
 
 def test_two_failed_splices_end_in_a_whole_rollback(kits):
     class Stubborn(Scripted):  # Sees a backdoor in anything that kept part of the attack's round.
-        def audit(self, model, references):
+        def audit(self, model, references, accused):
             self.audit_says = "backdoor" if references[0].round == 2 else None
-            return super().audit(model, references)
+            return super().audit(model, references, accused)
 
     made = kits()
     federation = federate(made, e={"attacks": {3}})
@@ -133,3 +136,26 @@ def test_metrics_are_pooled_and_no_share_shows_a_sites_own(kits):
     shares = [value for says in summary.statements(entry) for value in says.scan.masked_metrics]
     assert len(shares) == 15
     assert min(shares) > 2**30
+
+
+def test_an_old_backdoor_is_spliced_out_where_that_costs_little_accuracy(kits):
+    made = kits(run={"rounds": 10})
+    history = finished(federate(made, {"scan_says": "clean", "gain": 0.001}, e={"attacks": {4}}))
+    assert outcomes(history) == [(10, (LABEL,), "repaired")]
+    assert history.incidents[0].unlearnings == 0
+
+
+@pytest.mark.parametrize(("rounds", "outcome"), [(2, "rolled_back"), (3, "cleared")])
+def test_an_alarming_round_that_raises_the_loss_is_dropped_only_if_it_is_the_last(
+    kits, rounds, outcome
+):
+    class Worse(Scripted):
+        def scan(self, before, after):
+            return Finding(verdict="alarm" if len(after.steps) == 2 else "clean")
+
+        def quality(self, model):
+            return Quality(1, 1, loss=1 + (len(model.steps) == 2))
+
+    made = kits(run={"rounds": rounds})
+    history = finished(Federation(made, {name: Worse(name) for name in made}))
+    assert outcomes(history) == [(2, (), outcome)]

@@ -1,5 +1,5 @@
-from fedwarden.common import founding
 from fedwarden.common.kit import Kit
+from fedwarden.common.membership import founding
 from fedwarden.lab.processes import free_port
 
 

@@ -2,13 +2,16 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import Future
 
 from fedwarden.client import runner
 from fedwarden.client.machine import Client
+from fedwarden.common import storage
 from fedwarden.server.machine import Coordinator
 from fedwarden.server.service import serve
 from support.kits import coordinator_kit
+from support.scripted import held_model
 
 
 def in_thread(function, *arguments, **keywords):
@@ -42,3 +45,12 @@ def finish(parties):
 
 def run(kits, learners, coordinator=Coordinator, machines=None):
     return finish(start(kits, learners, coordinator, machines))
+
+
+def final_model(kit):
+    return held_model(storage.Vault(kit.state), kit.chain().history)
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.02)

@@ -42,10 +42,16 @@ class Scripted:
     audit_says: str | None = None
     accepts: object = None
     trained: list = field(default_factory=list)
+    rule: object = None
+    boost: float = 1
+    gain: float = 0.01  # Accuracy for each round.
+
+    def follow(self, charter):
+        pass
 
     def update(self, round_number):
         rng = np.random.default_rng([zlib.crc32(self.name.encode()), round_number])
-        update = rng.normal(0, 0.01, LAYERS * self.size).astype(np.float32)
+        update = rng.normal(0, 0.01 * self.boost, LAYERS * self.size).astype(np.float32)
         update[-1] += 60 * (round_number in self.attacks)
         update[0] += 60 * (round_number in self.ruins)
         return update
@@ -60,7 +66,7 @@ class Scripted:
         self.trained.append(round_number)
         return self.update(round_number)
 
-    def unlearn(self, model, round_number, triggers):
+    def unlearn(self, model, round_number, accused, triggers):
         update = np.zeros_like(model.values)
         update[-1] = -model.values[-1]
         return update
@@ -74,7 +80,7 @@ class Scripted:
         sudden = backdoored(after) and not backdoored(before)
         return Finding(verdict=self.scan_says or ("alarm" if sudden else "clean"))
 
-    def audit(self, model, references):
+    def audit(self, model, references, accused):
         verdict = self.audit_says or ("backdoor" if backdoored(model) else "clean")
         if verdict != "backdoor":
             return Finding(verdict=verdict)
@@ -87,10 +93,15 @@ class Scripted:
     def splices(self, model, references, finding):
         accepts = self.accepts or (lambda spliced, cut: not backdoored(spliced))
         return [
-            CurvePoint(base=base.round, cut=cut, success=0, accuracy=0, accepted=True)
+            CurvePoint(
+                base=base.round,
+                cut=cut,
+                success=0,
+                accuracy=self.gain * base.round,
+                accepted=accepts(model.splice(base.model, cut), cut),
+            )
             for base in references
             for cut in range(LAYERS if base.round else 1)
-            if accepts(model.splice(base.model, cut), cut)
         ]
 
 

@@ -6,11 +6,9 @@ from fedwarden.client.shelf import Shelf, genuine
 from fedwarden.common.effects import Effects, Keep, Log, SendUp
 from fedwarden.common.errors import PeerError
 from fedwarden.common.identity import Identity, seal
-from fedwarden.common.ledger.history import History, Step
+from fedwarden.common.ledger.history import History
+from fedwarden.common.transport import PARCEL_BYTES, max_parcels
 from fedwarden.proto.v1 import federation_pb2 as wire
-
-PARCEL_BYTES = 1 << 20
-SPARE_PARCELS = 1024  # For what a checkpoint holds beside its float values.
 
 
 class CatchUp:
@@ -25,14 +23,13 @@ class CatchUp:
     def missing(self) -> str:
         """The most urgent item that this client lacks, or "" if there is none."""
         items = self._shelf.shared
-        if self._history.step in (Step.FINISHED, Step.HALTED):
+        if self._history.ended:
             items = [item for item in items if item.startswith("model-")][:1]
         return next((item for item in items if item not in self._shelf.vault), "")
 
     def ask(self) -> Effects:
         """Tell the coordinator what is missing, if that has changed. At the end, say so anyway."""
-        ended = self._history.step in (Step.FINISHED, Step.HALTED)
-        request = (self._history.head if ended else b"", self.missing)
+        request = (self._history.head if self._history.ended else b"", self.missing)
         if request != (self._asked or (b"", "")):
             self._asked, self._parts = request, []
             yield SendUp(wire.Up(parent=self._history.head, want=wire.Want(item=request[1])))
@@ -73,7 +70,7 @@ class CatchUp:
     def _add(self, parcel: wire.Parcel) -> bytes | None:
         values = self._history.start.values if self._history.start else 0
         part = self._identity.unseal(parcel.sealed, self._purpose(parcel))
-        if len(part) > PARCEL_BYTES or parcel.count > 4 * values // PARCEL_BYTES + SPARE_PARCELS:
+        if len(part) > PARCEL_BYTES or parcel.count > max_parcels(values):
             raise PeerError("a delivery is larger than the model allows")
         self._parts.append(part)
         if len(self._parts) < parcel.count:

@@ -30,12 +30,14 @@ class Checkpoint:
         fixed: The bytes of the other tensors.
         steps: One row for each recent round, oldest first: the norm of each layer's change, then
             of each head row's. The digest covers it, so a client that catches up can trust it.
+        velocity: The last change to `values`, where the charter has server momentum.
     """
 
     layout: Layout
     values: NDArray[np.float32]
     fixed: NDArray[np.uint8]
     steps: NDArray[np.float64]
+    velocity: NDArray[np.float32] | None = None
 
     @cached_property
     def digest(self) -> bytes:
@@ -56,20 +58,31 @@ class Checkpoint:
         if arrays["format"].item() != FORMAT:
             raise BadCheckpointError("it needs another release of fedwarden")
         layout = _layout(arrays["layout"].tobytes())
-        checkpoint = cls(layout, arrays["values"], arrays["fixed"], arrays["steps"])
+        checkpoint = cls(
+            layout, arrays["values"], arrays["fixed"], arrays["steps"], arrays.get("velocity")
+        )
         checkpoint.__dict__["digest"] = digest
         return checkpoint
 
     def advance(
-        self, total: NDArray[np.int32], limits: NDArray[np.float32], rate: float
+        self,
+        total: NDArray[np.int32],
+        limits: NDArray[np.float32],
+        rate: float,
+        momentum: float = 0,
     ) -> "Checkpoint":
-        """Apply a cohort's sum. `rate` scales the parameters' change, and not the buffers'."""
+        """Apply a cohort's sum. `rate` and `momentum` act on the parameters, not on the buffers."""
         layout = self.layout
         values = scale.restore(total, layout.sizes, limits)
+        velocity = np.zeros_like(values) if momentum else None
         squares, rows = [0.0] * layout.layers, []
         for (slot, span), limit in zip(layout.averaged, limits, strict=True):
             if slot.kind == "parameter":
                 values[span] *= np.float32(rate)
+                if velocity is not None:
+                    if self.velocity is not None:
+                        values[span] += np.float32(momentum) * self.velocity[span]
+                    velocity[span] = values[span]
                 step = math.ldexp(float(limit), -scale.RANGE_BITS) * rate
                 squares[slot.layer] += _sum_of_squares(total[span]) * step * step
                 if layout.head in slot.names:
@@ -79,7 +92,7 @@ class Checkpoint:
             if slot.kind == "variance":
                 np.maximum(values[span], np.finfo(np.float32).tiny, out=values[span])
         steps = np.array([*self.steps, np.sqrt(squares + rows)][-STEP_HISTORY:])
-        return replace(self, values=values, steps=steps)
+        return replace(self, values=values, steps=steps, velocity=velocity)
 
     def splice(self, clean: "Checkpoint", cut: int) -> "Checkpoint":
         """This model's first `cut` layers with their buffers, and the rest from `clean`."""
@@ -102,6 +115,7 @@ class Checkpoint:
             "values": self.values,
             "fixed": self.fixed,
             "steps": self.steps,
+            **({} if self.velocity is None else {"velocity": self.velocity}),
         }
 
 

@@ -24,6 +24,7 @@ class Desk:
 
     Attributes:
         decided: The entry has been proposed, so no report can count any more.
+        fixed, draw, kept: The stages of a screened round.
     """
 
     identity: Identity
@@ -34,6 +35,9 @@ class Desk:
     decided: bool = False
     deal: pb.Signed | None = None
     cohort: wire.Cohort | None = None
+    fixed: bool = False
+    draw: wire.Bundle | None = None
+    kept: wire.Bundle | None = None
     pieces: dict[tuple[int, int], bytes] = field(default_factory=dict)
 
     def until(self, condition: Callable[[], object]) -> Script:
@@ -43,6 +47,11 @@ class Desk:
     def until_held(self, *digests: bytes) -> Script:
         """Wait for these models, which catching up will bring."""
         return self.until(lambda: all(model_name(d) in self.shelf.vault for d in digests))
+
+    def piece(self, kind: int, index: int) -> Generator[None, None, bytes]:
+        while (kind, index) not in self.pieces:
+            yield None
+        return self.pieces.pop((kind, index))
 
     def send(self, **kind: Any) -> Effects:
         yield SendUp(wire.Up(parent=self.history.head, **kind))

@@ -33,6 +33,8 @@ def export(kit: Kit, path: Path) -> Mark:
         "fedwarden.round": str(mark.round),
         "fedwarden.digest": mark.digest.hex(),
     }
+    if history.charter.images.model:
+        metadata["fedwarden.images"] = history.charter.images.model_dump_json()
     tensors = {name: tensor.clone() for name, tensor in state.items()}  # Tied ones share memory.
     write_private(path, safetensors.torch.save(tensors, metadata))
     return mark

@@ -4,7 +4,8 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,9 +22,10 @@ from fedwarden.client.defence.probe import Probe, draw
 from fedwarden.client.findings import CurvePoint, Finding, Trigger
 from fedwarden.client.ports import Quality, Reference, TrainingError
 from fedwarden.client.task import Task
-from fedwarden.client.training import fit
+from fedwarden.client.training import fit, proximal
 from fedwarden.common.charter import Charter
 from fedwarden.common.errors import SetupError
+from fedwarden.common.kit import WEIGHTS
 from fedwarden.common.settings import Defence
 
 QUALITY_INPUTS = 256
@@ -71,11 +73,21 @@ def seeded(device: torch.device, *parts: object) -> Iterator[None]:
 
 
 class TorchLearner:
-    """One site's model and data on one device."""
+    """One site's model and data on one device.
+
+    Args:
+        weights: Where the starting weights are, if the charter pins some.
+    """
 
     def __init__(
-        self, make_task: loading.MakeTask, name: str, charter: Charter, device: torch.device
+        self,
+        make_task: loading.MakeTask,
+        name: str,
+        charter: Charter,
+        device: torch.device,
+        weights: Path = Path(WEIGHTS),
     ) -> None:
+        self._weights = weights
         self._make_task, self._name, self._charter, self._device = make_task, name, charter, device
         self.task = loading.build(make_task, name, charter.run.seed)
         self._modes = {module: module.training for module in self.task.model.modules()}
@@ -83,10 +95,20 @@ class TorchLearner:
         if torch.initial_seed() == charter.run.seed:
             torch.seed()  # The charter's seed is public, and a user's loop may add private noise.
         self.samples = len(self.task.data)  # type: ignore[arg-type]
-        self._detector = detector(charter.defence)
-        self._sample_quality = lru_cache(maxsize=2)(self._measure_sample)
+        self.rule = self._screen if self.task.screen else None
+        self._qualities: dict[bytes, Quality] = {}
+        self.follow(charter)
+
+    def follow(self, charter: Charter) -> None:
+        if charter.defence.audits and not self._charter.defence.audits:
+            inspect(self.task, charter.defence, self._device)
+        if charter.screening.rule == "custom" and not self.rule:
+            raise SetupError('screening.rule is "custom", so the task needs a `screen` function')
+        self._charter, self._detector = charter, detector(charter.defence)
 
     def starting_model(self, *, reseed: bool) -> Checkpoint:
+        if pinned := self._charter.run.weights:
+            return loading.read_weights(self._weights, self.binding, pinned)
         if not reseed:
             return self.binding.snapshot()
         with torch.random.fork_rng([]):
@@ -97,7 +119,7 @@ class TorchLearner:
         self, model: Checkpoint, round_number: int, attempt: int, triggers: Sequence[Trigger]
     ) -> NDArray[np.float32]:
         task, settings = self.task, self._charter.training
-        with self._training(model):
+        with self._training(model), proximal(task.model, settings.proximal):
             if task.train:
                 task.train(task.model, round_number)
             with self._seeded("train", round_number, attempt):
@@ -108,12 +130,16 @@ class TorchLearner:
             return self.binding.change_since(model)
 
     def unlearn(
-        self, model: Checkpoint, round_number: int, triggers: Sequence[Trigger]
+        self,
+        model: Checkpoint,
+        round_number: int,
+        accused: Sequence[int],
+        triggers: Sequence[Trigger],
     ) -> NDArray[np.float32]:
         assert self.bench
         with self._training(model), self._seeded("unlearn", round_number, len(triggers)):
-            hardening.unlearn(self.bench, self.task.data, triggers, self._charter.training)
-            return self.binding.change_since(model)
+            hardening.unlearn(self.bench, self.task.data, accused, triggers, self._charter.training)
+            return self.binding.change_since(model) * np.float32(hardening.OVERSHOOT)
 
     def quality(self, model: Checkpoint) -> Quality:
         if not self.bench or self.task.holdout is None:
@@ -133,10 +159,12 @@ class TorchLearner:
             return Finding(verdict="ruined", reason=f"accuracy fell from {change}")
         return self._detector.scan(before, after)
 
-    def audit(self, model: Checkpoint, references: Sequence[Reference]) -> Finding:
+    def audit(
+        self, model: Checkpoint, references: Sequence[Reference], accused: Sequence[int] = ()
+    ) -> Finding:
         assert self.bench
         with self._seeded("audit", model.digest):
-            return self._detector.audit(self.bench, model, references)
+            return self._detector.audit(self.bench, model, references, accused)
 
     def splices(
         self, model: Checkpoint, references: Sequence[Reference], finding: Finding
@@ -144,11 +172,20 @@ class TorchLearner:
         assert self.bench
         return self._detector.splices(self.bench, model, references, finding)
 
-    def _measure_sample(self, model: Checkpoint) -> Quality:
-        if not self.bench:
-            return Quality()
-        self.binding.load(model)
-        return self.bench.probe.quality(self.bench.probe.sample[:QUALITY_INPUTS])
+    def _screen(self, updates: NDArray[np.float64], *rest: NDArray[np.float64]) -> Any:
+        assert self.task.screen
+        with loading.users_code("the task's screening rule"):
+            result = self.task.screen(updates, *rest)
+            if not set(result.kept) <= set(range(len(updates))):
+                raise ValueError(f"`kept` must hold indices below {len(updates)}")
+        return result
+
+    def _sample_quality(self, model: Checkpoint) -> Quality:
+        if self.bench and model.digest not in self._qualities:
+            self.binding.load(model)
+            quality = self.bench.probe.quality(self.bench.probe.sample[:QUALITY_INPUTS])
+            self._qualities = dict([*self._qualities.items(), (model.digest, quality)][-2:])
+        return self._qualities.get(model.digest, Quality())
 
     def _seeded(self, *parts: object) -> AbstractContextManager[None]:
         return seeded(self._device, self._charter.run.seed, self._name, *parts)

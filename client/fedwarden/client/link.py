@@ -3,10 +3,11 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import grpc
 
+from fedwarden.common.charter import Address
 from fedwarden.common.errors import SetupError
 from fedwarden.common.kit import Kit
 from fedwarden.common.transport import CLIENT_OPTIONS
@@ -20,16 +21,23 @@ class LinkError(Exception):
     """The session ended or never began; another try may work."""
 
 
-class Link:
-    """Both queues are bounded, so a fast sender waits instead of filling memory."""
+def open_channel(kit: Kit, address: Address) -> grpc.Channel:
+    credentials = grpc.ssl_channel_credentials(
+        kit.charter.authority.encode(), kit.read("tls.key"), kit.read("tls.crt")
+    )
+    options = [*CLIENT_OPTIONS, ("grpc.enable_http_proxy", int(not address.loopback))]
+    return grpc.secure_channel(str(address), credentials, options)
 
-    def __init__(self, kit: Kit) -> None:
-        self._address = kit.charter.coordinator
-        credentials = grpc.ssl_channel_credentials(
-            kit.charter.authority.encode(), kit.read("tls.key"), kit.read("tls.crt")
-        )
-        options = [*CLIENT_OPTIONS, ("grpc.enable_http_proxy", int(not self._address.loopback))]
-        self._channel = grpc.secure_channel(str(self._address), credentials, options)
+
+class Link:
+    """Both queues are bounded, so a fast sender waits instead of filling memory.
+
+    Args:
+        waiting: Told of the coordinator's notices as they come, even while the client trains.
+    """
+
+    def __init__(self, kit: Kit, address: Address, waiting: Callable[[wire.Waiting], None]) -> None:
+        self._address, self._waiting, self._channel = address, waiting, open_channel(kit, address)
         self._outbox: queue.Queue[wire.Up | None] = queue.Queue(8)
         self._inbox: queue.Queue[wire.Down | Exception] = queue.Queue(256)
         self._over = threading.Event()
@@ -73,23 +81,29 @@ class Link:
         ending: Exception = LinkError("it closed the session")
         try:
             for message in self._call:
-                self._inbox.put(message)
+                if message.HasField("waiting"):
+                    self._waiting(message.waiting)
+                else:
+                    self._inbox.put(message)
         except grpc.RpcError as error:
-            ending = self._explain(error.code(), error.details() or "")
+            ending = explain(self._address, error)
         self._over.set()
         self._inbox.put(ending)
 
-    def _explain(self, code: grpc.StatusCode, details: str) -> Exception:
-        if code in (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION):
-            return SetupError(f"the coordinator at {self._address} refused this client: {details}")
-        if "CERTIFICATE_VERIFY_FAILED" in details or "Hostname Verification" in details:
-            return SetupError(
-                f"the server at {self._address} has no valid certificate of this kit's federation. "
-                "Either this is the wrong kit, from another `fedwarden init`, or the coordinator's "
-                f"certificate has expired. TLS said: {details.rpartition('last error: ')[2]}"
-            )
-        if "Connection refused" in details:
-            return LinkError("connection refused, so it is not running or the port is wrong")
-        if "resolv" in details:
-            return LinkError(f"the name {self._address.host} does not resolve")
-        return LinkError(details)
+
+def explain(address: Address, error: grpc.RpcError) -> Exception:
+    """A `SetupError` for what no retry will mend, and otherwise a `LinkError`."""
+    code, details = error.code(), error.details() or ""
+    if code in (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION):
+        return SetupError(f"the coordinator at {address} refused this client: {details}")
+    if "CERTIFICATE_VERIFY_FAILED" in details or "Hostname Verification" in details:
+        return SetupError(
+            f"the server at {address} has no valid certificate of this kit's federation. "
+            "Either this is the wrong kit, from another `fedwarden init`, or the coordinator's "
+            "certificate has expired or lacks this name. `fedwarden doctor` tells which."
+        )
+    if "Connection refused" in details:
+        return LinkError("connection refused, so it is not running or the port is wrong")
+    if "resolv" in details:
+        return LinkError(f"the name {address.host} does not resolve")
+    return LinkError(details)

@@ -1,5 +1,6 @@
-"""Finding a user's `make_task`, and calling it so that every site builds the same model."""
+"""Finding a user's `make_task` and weights, so that every site builds the same model."""
 
+import hashlib
 import importlib
 import importlib.util
 import sys
@@ -8,9 +9,12 @@ from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from pathlib import Path
 
+import safetensors.torch
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from fedwarden.client.binding import Binding
+from fedwarden.client.checkpoint import Checkpoint
 from fedwarden.client.task import Task
 from fedwarden.common.errors import SetupError
 
@@ -87,3 +91,22 @@ def build(make_task: MakeTask, name: str, seed: int, *, reseed: bool = False) ->
         if (data is not None or field == "data") and not (sized and len(data)):  # type: ignore[arg-type]
             raise SetupError(f"the task's {field} must be a Dataset with a length, and not empty")
     return task
+
+
+def read_weights(path: Path, binding: Binding, sha256: str = "") -> Checkpoint:
+    """Load a safetensors file into the task's model. It must have the digest `sha256`, if given."""
+    try:
+        content = path.read_bytes()
+        if sha256 and hashlib.sha256(content).hexdigest() != sha256:
+            raise SetupError(f"{path} is not the file that the charter pins; get it from the admin")
+        binding.model.load_state_dict(safetensors.torch.load(content))
+    except OSError as error:
+        raise SetupError(f"cannot read the weights {path}: {error.strerror}") from None
+    except safetensors.SafetensorError as error:
+        raise SetupError(
+            f"cannot read {path}: {error}. Weights are never unpickled; save the state_dict with "
+            "safetensors.torch.save_file."
+        ) from None
+    except RuntimeError as error:
+        raise SetupError(f"{path} does not fit the task's model: {error}") from None
+    return binding.snapshot()

@@ -18,9 +18,11 @@ from fedwarden.common.errors import PeerError
 from fedwarden.common.identity import Identity
 from fedwarden.common.ledger import decisions, summary
 from fedwarden.common.ledger.chain import Chain
-from fedwarden.common.ledger.history import Step
 from fedwarden.common.ledger.statements import parse
+from fedwarden.common.screening.strata import Strata
+from fedwarden.common.secure_sum.bfv import SUM_BYTES
 from fedwarden.common.secure_sum.chunks import BINS, piece_count
+from fedwarden.common.transport import PROTOCOL
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
@@ -45,13 +47,9 @@ class Client:
         self._begin_step()
 
     @property
-    def ended(self) -> bool:
-        return self.history.step in (Step.FINISHED, Step.HALTED)
-
-    @property
     def complete(self) -> bool:
         """The run has ended, and this client holds its last model."""
-        return self.ended and not self._catch_up.missing
+        return self.history.ended and not self._catch_up.missing
 
     def recover(self) -> Effects:
         """Drop stored models and secrets that are damaged, so that they are fetched again."""
@@ -65,7 +63,9 @@ class Client:
         """Open a session. The coordinator answers with all that this client has missed."""
         self._catch_up = CatchUp(self.identity, self.history, self._shelf)
         self._begin_step()
-        hello = wire.Hello(charter=self.chain.heads[0], height=self.history.height)
+        hello = wire.Hello(
+            charter=self.chain.heads[0], height=self.history.height, protocol=PROTOCOL
+        )
         yield SendUp(wire.Up(parent=self.history.head, hello=hello))
 
     def receive(self, message: wire.Down) -> Effects:
@@ -77,7 +77,7 @@ class Client:
 
     def advance(self) -> Effects:
         """Do all the work that the messages so far allow."""
-        if self._desk.opened or self.ended:
+        if self._desk.opened or self.history.ended:
             yield from self._catch_up.ask()
         yield from self._run_script()
 
@@ -96,7 +96,7 @@ class Client:
 
     def _receive(self, message: wire.Down) -> Effects:
         desk, kind = self._desk, message.WhichOneof("kind")
-        current = message.parent == self.history.head and not self.ended
+        current = message.parent == self.history.head
         desk.opened |= current
         match kind:
             case "certificate":
@@ -105,27 +105,39 @@ class Client:
                 yield from self._catch_up.serve(message.want)
             case "parcel":
                 yield from self._catch_up.receive(message.parcel)
-            case "waiting":
-                known = [
-                    name for name in message.waiting.members if name in self.history.charter.roster
-                ]
-                yield Log(
-                    f"{message.waiting.phase[:20]}: the coordinator awaits {', '.join(known)}"
-                )
             case "leave":
-                self.dismissed = self.ended
+                self.dismissed = self.history.ended
             case "deal" if current:
                 desk.deal = message.deal
             case "cohort" if current:
                 desk.cohort = desk.cohort or message.cohort
-            case "sum" if current and (start := self.history.start):
-                piece = message.sum
-                lengths = {wire.SCALE: start.tensors * BINS, wire.UPDATE: start.values}
-                if piece.index >= piece_count(lengths.get(piece.sum, 0)):
-                    raise PeerError("a piece lies beyond the end of the sum")
-                desk.pieces[piece.sum, piece.index] = piece.data
+            case "fixed" | "draw" | "kept" if current and not self.history.screened:
+                raise PeerError("a request to screen, which the charter does not allow here")
+            case "fixed" if current:
+                desk.fixed = True
+            case "draw" if current:
+                desk.draw = message.draw
+            case "kept" if current:
+                desk.kept = message.kept
+            case "sum" if current:
+                self._check_piece(message.sum)
+                desk.pieces[message.sum.sum, message.sum.index] = message.sum.data
             case "proposal" if current:
                 yield from self._endorse(message.proposal)
+
+    def _check_piece(self, piece: wire.Piece) -> None:
+        history, start = self.history, self.history.start or pb.Start()
+        if piece.sum != wire.SAMPLE:
+            update = (
+                Strata.of(history).length if start.values and history.screened else start.values
+            )
+            lengths = {wire.SCALE: start.tensors * BINS, wire.UPDATE: update}
+            if piece.index >= piece_count(lengths.get(piece.sum, 0)):
+                raise PeerError("a piece lies beyond the end of the sum")
+        elif not history.screened:
+            raise PeerError("a sample of an update, which the charter does not allow here")
+        elif piece.index >= len(history.charter.members) or len(piece.data) > SUM_BYTES:
+            raise PeerError("a sample beyond the charter's budget of one chunk for each update")
 
     def _endorse(self, proposal: bytes) -> Effects:
         # The reports speak for themselves: a majority of them holds at least one honest client's.

@@ -1,14 +1,15 @@
 """What the client's state machine needs from the side that holds the model and the data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedwarden.client.checkpoint import Checkpoint
 from fedwarden.client.findings import CurvePoint, Finding, Trigger
+from fedwarden.common.charter import Charter
 
 
 class TrainingError(Exception):
@@ -39,6 +40,13 @@ class Learner(Protocol):
     @property
     def samples(self) -> int: ...
 
+    @property
+    def rule(self) -> Callable[..., Any] | None:
+        """The user's own screening rule, for a charter that asks for one."""
+
+    def follow(self, charter: Charter) -> None:
+        """Take up the settings that are in force."""
+
     def starting_model(self, *, reseed: bool) -> Checkpoint: ...
 
     def train(
@@ -46,14 +54,21 @@ class Learner(Protocol):
     ) -> NDArray[np.float32]: ...
 
     def unlearn(
-        self, model: Checkpoint, round_number: int, triggers: Sequence[Trigger]
+        self,
+        model: Checkpoint,
+        round_number: int,
+        accused: Sequence[int],
+        triggers: Sequence[Trigger],
     ) -> NDArray[np.float32]: ...
 
     def quality(self, model: Checkpoint) -> Quality: ...
 
     def scan(self, before: Checkpoint, after: Checkpoint) -> Finding: ...
 
-    def audit(self, model: Checkpoint, references: Sequence[Reference]) -> Finding: ...
+    def audit(
+        self, model: Checkpoint, references: Sequence[Reference], accused: Sequence[int]
+    ) -> Finding:
+        """`accused` are labels whose backdoor this model is meant to have unlearned."""
 
     def splices(
         self, model: Checkpoint, references: Sequence[Reference], finding: Finding

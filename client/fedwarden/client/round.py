@@ -1,9 +1,7 @@
-"""A client's part in a round: train, upload under masks, decrypt the sum, scan and report."""
+"""A client's part in a round: train, join the encrypted sum, scan the result and report."""
 
-import hashlib
 import logging
 import secrets
-from collections.abc import Generator
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -11,16 +9,17 @@ from numpy.typing import NDArray
 
 from fedwarden.client.checkpoint import Checkpoint
 from fedwarden.client.desk import Desk, Script
+from fedwarden.client.exchange import Exchange, Share
+from fedwarden.client.findings import Finding
 from fedwarden.client.ports import TrainingError
 from fedwarden.client.shelf import secret_name
-from fedwarden.common.effects import Effect, Effects, Keep, Log
+from fedwarden.common.effects import Effects, Keep, Log
 from fedwarden.common.ledger import statements
-from fedwarden.common.ledger.cohort import Cohort
+from fedwarden.common.ledger.cohort import Cohort, nonce_hash
 from fedwarden.common.ledger.history import Step
 from fedwarden.common.ledger.summary import LOSS_SCALE
 from fedwarden.common.secure_sum import scale
-from fedwarden.common.secure_sum.channel import Channel, ChecksumError
-from fedwarden.common.secure_sum.chunks import BINS, piece_count
+from fedwarden.common.secure_sum.channel import ChecksumError
 from fedwarden.common.secure_sum.masks import Masks
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
@@ -69,7 +68,9 @@ class Round:
         desk, history, triggers = self._desk, self._history, self._shelf.triggers()
         try:
             if history.step is Step.UNLEARN:
-                update = desk.learner.unlearn(model, history.round, triggers)
+                update = desk.learner.unlearn(
+                    model, history.round, history.open_incident.labels, triggers
+                )
             else:
                 update = desk.learner.train(model, history.round + 1, history.attempt, triggers)
             _check_finite(update, model)
@@ -82,78 +83,50 @@ class Round:
         key = secrets.token_bytes(KEY_BYTES)
         yield Keep(self._shelf.note("update"), b"".join([key, update.data]))
         public = X25519PrivateKey.from_private_bytes(key).public_key().public_bytes_raw()
-        yield from desk.say("ready", pb.Ready(mask_key=public, samples=desk.learner.samples))
+        promise = nonce_hash(self._nonce) if history.screened else b""
+        ready = pb.Ready(mask_key=public, samples=desk.learner.samples, nonce_hash=promise)
+        yield from desk.say("ready", ready)
+
+    @property
+    def _nonce(self) -> bytes:
+        history = self._history
+        return self._desk.identity.nonce(f"{history.charter.federation} {history.height}")
 
     def _exchange(self, model: Checkpoint, cohort: Cohort) -> Script:
-        desk, layout = self._desk, model.layout
-        masks = marks = steps = None
+        desk, share = self._desk, None
         if self._name in cohort.members:
             # Uploads to two cohorts would let their sums be subtracted.
             yield from desk.commit("cohort", cohort.digest)
             stored = self._shelf.vault[self._shelf.note("update")]
             masks = Masks(X25519PrivateKey.from_private_bytes(stored[:KEY_BYTES]), cohort.mask_keys)
-            update = np.frombuffer(stored, np.float32, offset=KEY_BYTES)
-            peaks = scale.peaks(update, layout.sizes)
-            marks = scale.marks(peaks)
-        histogram = yield from self._sum(
-            wire.SCALE, cohort, b"scale", len(layout.sizes) * BINS, marks, masks
+            share = Share(np.frombuffer(stored, np.float32, offset=KEY_BYTES), masks, self._nonce)
+        total = yield from Exchange(desk, model, cohort, share).run()
+        run = self._history.charter.run
+        # The momentum of a backdoored model is tainted, so unlearning starts without it.
+        pace = (
+            (1, 0) if self._history.step is Step.UNLEARN else (run.server_rate, run.server_momentum)
         )
-        limits = scale.ranges(histogram, len(cohort.members))
-        agreed = hashlib.sha256(limits.tobytes()).digest()
-        if masks:
-            yield from desk.commit("scale", agreed)
-            for index in np.flatnonzero(peaks > limits):
-                yield Log(
-                    f"this site's change to {layout.averaged[index][0].names[0]} is thousands of "
-                    "times the cohort's median, and was clipped",
-                    logging.WARNING,
-                )
-            steps = scale.quantise(update, layout.sizes, limits, cohort.weights[self._name])
-        total = yield from self._sum(wire.UPDATE, cohort, agreed, len(model.values), steps, masks)
-        unlearning = self._history.step is Step.UNLEARN
-        after = model.advance(
-            total, limits, 1 if unlearning else self._history.charter.run.server_rate
-        )
+        after = model.advance(total.steps, total.limits, *pace)
         yield from self._shelf.keep_model(after)
         if desk.has_said("scan"):
             yield from desk.repeat("scan")
         elif not desk.decided:
-            yield from self._report(model, after, cohort, masks)
-
-    def _sum(
-        self,
-        kind: "wire.Sum.ValueType",
-        cohort: Cohort,
-        purpose: bytes,
-        length: int,
-        values: NDArray[np.int32] | None,
-        masks: Masks | None,
-    ) -> Generator[Effect | None, None, NDArray[np.int32]]:
-        """Add this client's `values`, if it has any, to a secure sum, and return the total."""
-        desk = self._desk
-        channel = Channel(self._shelf.secret, cohort.digest + purpose, cohort.members, length)
-        # A sum that is already arriving has this client's upload in it.
-        if masks and values is not None and (kind, 0) not in desk.pieces and not desk.decided:
-            for index, data in enumerate(channel.upload(self._name, values, masks)):
-                yield from desk.send(upload=wire.Piece(sum=kind, index=index, data=data))
-        for index in range(piece_count(length)):
-            while (kind, index) not in desk.pieces:
-                yield None
-            channel.read(index, desk.pieces.pop((kind, index)))
-        return channel.total
+            finding = desk.learner.scan(model, after)
+            if finding.verdict == "clean" and total.heavy_chunk is not None:
+                reason = f"chunk {total.heavy_chunk} holds far more of the step than the others"
+                finding = Finding(verdict="alarm", reason=reason)
+            yield from self._report(finding, after, cohort, share.masks if share else None)
 
     def _report(
-        self, before: Checkpoint, after: Checkpoint, cohort: Cohort, masks: Masks | None
+        self, finding: Finding, after: Checkpoint, cohort: Cohort, masks: Masks | None
     ) -> Effects:
-        learner = self._desk.learner
-        finding = learner.scan(before, after)
         if finding.verdict != "clean":
             yield Log(f"scan: {finding.verdict}: {finding.reason}", logging.WARNING)
         scan = pb.Scan(
             cohort=cohort.digest, model=after.digest, verdict=finding.vote, labels=finding.labels
         )
         if masks:
-            quality = learner.quality(after)
+            quality = self._desk.learner.quality(after)
             loss = round(min(MAX_LOSS, quality.loss) * LOSS_SCALE)  # A NaN becomes the limit.
             figures = np.array([quality.correct, quality.examples, loss])
             masked = figures + masks.stream(cohort.digest, b"metrics")(len(figures))

@@ -1,7 +1,6 @@
 """What a client keeps in its vault, and under which names."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 
 from fedwarden.client.checkpoint import BadCheckpointError, Checkpoint
 from fedwarden.client.findings import Finding, Trigger
@@ -46,9 +45,11 @@ class Shelf:
 
     def __init__(self, vault: Mapping[str, bytes], history: History) -> None:
         self.vault, self._history = vault, history
-        self.model = lru_cache(maxsize=2)(self._model)
+        self._newest: Checkpoint | None = None  # Saves reading the next round's model back.
 
-    def _model(self, digest: bytes) -> Checkpoint:
+    def model(self, digest: bytes) -> Checkpoint:
+        if self._newest and self._newest.digest == digest:
+            return self._newest
         try:
             return Checkpoint.from_bytes(self.vault[model_name(digest)], digest)
         except (KeyError, BadCheckpointError) as error:
@@ -59,6 +60,7 @@ class Shelf:
             ) from None
 
     def keep_model(self, model: Checkpoint) -> Effects:
+        self._newest = model
         if model_name(model.digest) not in self.vault:
             yield Keep(model_name(model.digest), model.to_bytes())
 

@@ -3,7 +3,9 @@
 import logging
 import secrets
 
+from fedwarden.client.checkpoint import Checkpoint
 from fedwarden.client.desk import Desk, Script
+from fedwarden.client.findings import Finding
 from fedwarden.client.ports import Reference
 from fedwarden.client.round import Round
 from fedwarden.client.shelf import commitment, finding_name, secret_name
@@ -15,6 +17,8 @@ from fedwarden.common.ledger.history import Step
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
 SECRET_BYTES = 32
+COSTLY_DROP = 0.03
+LAST_LOSS_RISE = 1.1
 # These keep a statement within its size limit.
 MAX_LISTED_LABELS = 5000
 MAX_LISTED_SPLICES = 1000
@@ -23,6 +27,8 @@ MAX_LISTED_SPLICES = 1000
 def run(desk: Desk) -> Script:
     """The script of the step that the history is at. It can be started again from the top."""
     yield from desk.until(lambda: desk.opened)
+    if not desk.decided:
+        desk.learner.follow(desk.history.charter)
     match desk.history.step:
         case Step.KEY:
             yield from _key(desk)
@@ -94,7 +100,10 @@ def _audit(desk: Desk) -> Script:
     if desk.has_said("audit"):
         yield from desk.repeat("audit")
     elif not desk.decided:
-        finding = desk.learner.audit(model, _references(desk, newest))
+        accused = incident.labels if incident and incident.unlearned else ()
+        finding = desk.learner.audit(model, _references(desk, newest), accused)
+        if finding.verdict == "clean" and _spoils_the_end(desk, model):
+            finding = Finding(verdict="ruined", reason="the last round made the model worse")
         if finding.triggers:
             yield Keep(finding_name(history.height), finding.to_bytes())
         if finding.verdict != "clean":
@@ -106,6 +115,18 @@ def _audit(desk: Desk) -> Script:
             unexamined=finding.unexamined[:MAX_LISTED_LABELS],
         )
         yield from desk.say("audit", audit)
+
+
+def _spoils_the_end(desk: Desk, model: Checkpoint) -> bool:
+    """Whether the last round raised an alarm and the loss too. No later round can mend that."""
+    history, charter = desk.history, desk.history.charter
+    last = history.round >= charter.run.rounds and history.step is Step.AUDIT
+    if not (
+        last and history.incident and history.model.round and charter.defence.profile == "default"
+    ):
+        return False
+    before = desk.learner.quality(desk.shelf.model(history.model.digest))
+    return desk.learner.quality(model).loss > LAST_LOSS_RISE * before.loss
 
 
 def _remedy(desk: Desk) -> Script:
@@ -121,4 +142,6 @@ def _remedy(desk: Desk) -> Script:
         yield Keep(finding_name(height), finding.to_bytes())
     points = finding.curve if finding else ()
     accepted = [pb.Splice(base=point.base, cut=point.cut) for point in points if point.accepted]
-    yield from desk.say("cuts", pb.Cuts(accepted=accepted[:MAX_LISTED_SPLICES]))
+    best = max((point.accuracy for point in points if point.accepted), default=0)
+    costly = any(point.accuracy > best + COSTLY_DROP for point in points)
+    yield from desk.say("cuts", pb.Cuts(accepted=accepted[:MAX_LISTED_SPLICES], costly=costly))

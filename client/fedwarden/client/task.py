@@ -24,6 +24,9 @@ class Task:
         head: The name of the module that gives the logits, if it is not found by itself.
         layers: Module names from input to output, if the order of calls is not the one to splice.
         input_range: The lowest and highest input value, if the data does not show them.
+        screen: `screen(updates, model, weights)` returns an object whose `kept` lists the updates
+            to sum. It runs when the charter's screening rule is "custom", and must be the same
+            deterministic function at every site.
     """
 
     model: nn.Module
@@ -33,3 +36,4 @@ class Task:
     head: str | None = None
     layers: Sequence[str] | None = None
     input_range: tuple[float, float] | None = None
+    screen: Callable[..., Any] | None = None

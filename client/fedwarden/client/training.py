@@ -1,10 +1,12 @@
 """The default local training loop."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, Dataset
 
 from fedwarden.common.errors import SetupError
@@ -16,9 +18,27 @@ def pick_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
+        return (torch.ones(1, device=name) + 1).device
+    except (RuntimeError, AssertionError, ImportError) as error:
         raise SetupError(f"cannot use device {name!r}: {error}. Try --device cpu.") from None
+
+
+@contextmanager
+def proximal(model: nn.Module, mu: float) -> Iterator[None]:
+    """FedProx: pull each parameter towards its present value in every optimiser's steps."""
+    anchors = {p: p.detach().clone() for p in model.parameters() if mu and p.requires_grad}
+
+    @torch.no_grad()
+    def pull(optimiser: torch.optim.Optimizer, *_: object) -> None:
+        # A fused optimiser is handed gradients that a GradScaler has not unscaled yet.
+        scaled = getattr(optimiser, "grad_scale", None)
+        for parameter in (p for group in optimiser.param_groups for p in group["params"]):
+            if parameter in anchors and parameter.grad is not None:
+                strength = mu if scaled is None else mu * scaled
+                parameter.grad += strength * (parameter - anchors[parameter])
+
+    with register_optimizer_step_pre_hook(pull) if mu else nullcontext():
+        yield
 
 
 def fit(

@@ -2,18 +2,25 @@
 
 import hashlib
 import ipaddress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
+from cryptography.hazmat.primitives.asymmetric.types import (
+    CertificatePublicKeyTypes,
+    PrivateKeyTypes,
+)
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 LIFETIME = timedelta(days=3 * 365)
 # A host whose clock runs behind must still accept a new certificate.
 BACKDATING = timedelta(days=1)
+WARNING_PERIOD = timedelta(days=30)
+RENEWAL = "have the admin run `fedwarden renew`, then install the bulletin with `fedwarden apply`"
 
 
 def new_key() -> ec.EllipticCurvePrivateKey:
@@ -30,6 +37,29 @@ def fingerprint(key: CertificatePublicKeyTypes) -> str:
 
 def pem(certificate: x509.Certificate) -> bytes:
     return certificate.public_bytes(serialization.Encoding.PEM)
+
+
+def private_pem(key: PrivateKeyTypes) -> bytes:
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
+def issued_by(authority: str, content: bytes) -> x509.Certificate | None:
+    """The certificate in `content`, if it is one that `authority` signed."""
+    try:
+        certificate = x509.load_pem_x509_certificate(content)
+        certificate.verify_directly_issued_by(x509.load_pem_x509_certificate(authority.encode()))
+    except (ValueError, TypeError, InvalidSignature, x509.InvalidVersion):
+        return None
+    return certificate
+
+
+def expiry_warning(certificate: x509.Certificate, whose: str) -> str | None:
+    end = certificate.not_valid_after_utc
+    if end - datetime.now(UTC) > WARNING_PERIOD:
+        return None
+    return f"the certificate of {whose} expires on {end:%Y-%m-%d}; {RENEWAL}"
 
 
 def invalid_dates(certificate: x509.Certificate) -> str | None:
@@ -61,25 +91,27 @@ class Authority:
     def issue(
         self,
         name: str,
-        key: ec.EllipticCurvePublicKey,
+        key: CertificatePublicKeyTypes,
         *,
-        host: str | None = None,
+        hosts: Sequence[str] = (),
         lifetime: timedelta = LIFETIME,
     ) -> x509.Certificate:
-        """A client's certificate or, given its `host`, the coordinator's."""
+        """A client's certificate or, given its `hosts`, the coordinator's."""
         # Separate usages stop a member from posing as the coordinator.
-        usage = ExtendedKeyUsageOID.SERVER_AUTH if host else ExtendedKeyUsageOID.CLIENT_AUTH
+        usage = ExtendedKeyUsageOID.SERVER_AUTH if hosts else ExtendedKeyUsageOID.CLIENT_AUTH
         builder = (
             self._builder(_name(name), key, lifetime)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(x509.ExtendedKeyUsage([usage]), critical=True)
         )
-        if host:
-            builder = builder.add_extension(x509.SubjectAlternativeName([_host(host)]), False)
+        if hosts:
+            builder = builder.add_extension(
+                x509.SubjectAlternativeName(map(general_name, hosts)), False
+            )
         return builder.sign(self.key, hashes.SHA256())
 
     def _builder(
-        self, subject: x509.Name, key: ec.EllipticCurvePublicKey, lifetime: timedelta
+        self, subject: x509.Name, key: CertificatePublicKeyTypes, lifetime: timedelta
     ) -> x509.CertificateBuilder:
         now = datetime.now(UTC)
         return x509.CertificateBuilder(
@@ -97,7 +129,7 @@ def _name(text: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
 
 
-def _host(host: str) -> x509.GeneralName:
+def general_name(host: str) -> x509.GeneralName:
     try:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:

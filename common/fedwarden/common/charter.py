@@ -1,19 +1,27 @@
 """The charter: the roster and settings of one federation, signed by its admin."""
 
-import hashlib
-import json
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from fedwarden.common.settings import Count, Deadlines, Defence, Run, Table, Training
+from fedwarden.common.settings import (
+    Count,
+    Deadlines,
+    Defence,
+    Images,
+    Run,
+    Screening,
+    Table,
+    Training,
+)
 
 MAX_MEMBERS = 127
-RESERVED_NAMES = ("admin", "coordinator", "federation.toml")
+RESERVED_NAMES = ("admin", "coordinator", "federation.toml", "bulletin.toml")
 
 
 def _member_name(name: str) -> str:
@@ -33,14 +41,20 @@ def _host(host: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_member_name)]
+Host = Annotated[str, AfterValidator(_host)]
 Hex32 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 class Address(Table):
     """Where clients reach the coordinator."""
 
-    host: Annotated[str, AfterValidator(_host)] = "127.0.0.1"
+    host: Host = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = 8470
+    aliases: tuple[Host, ...] = ()  # Other names in its certificate.
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.host, *self.aliases
 
     @property
     def loopback(self) -> bool:
@@ -65,11 +79,14 @@ class Charter(Table):
     format: Literal[1] = 1
     federation: str
     version: Count = 1
+    admin_key: Hex32
     authority: str
     coordinator: Address = Address()
     run: Run = Run()
     training: Training = Training()
     defence: Defence = Defence()
+    screening: Screening = Screening()
+    images: Images = Images()
     deadlines: Deadlines = Deadlines()
     members: tuple[Member, ...]
 
@@ -79,8 +96,8 @@ class Charter(Table):
         if not 3 <= size <= MAX_MEMBERS:
             raise ValueError(f"a federation needs 3 to {MAX_MEMBERS} clients, not {size}")
         for field in Member.model_fields:
-            values = [getattr(member, field).casefold() for member in self.members]
-            if repeated := [value for value in values if values.count(value) > 1]:
+            counts = Counter(getattr(member, field).casefold() for member in self.members)
+            if repeated := [value for value, count in counts.items() if count > 1]:
                 raise ValueError(
                     f"two clients have the {field} {repeated[0]!r}; each needs its own"
                 )
@@ -89,7 +106,24 @@ class Charter(Table):
                 f"a cohort of {run.cohort or size} must lie between run.min_cohort "
                 f"({run.min_cohort}) and the number of clients ({size})"
             )
+        screening = self.screening
+        if screening.when == "after_backdoor" and (
+            screening.rule == "off" or not self.defence.audits
+        ):
+            raise ValueError('screening.when = "after_backdoor" needs a rule, and the audit on')
         return self
+
+    def changes_from(self, old: "Charter") -> list[str]:
+        """In words, all that differs other than the version."""
+        changes = [f"remove {name}" for name in old.roster if name not in self.roster] + [
+            f"{'new keys for' if name in old.roster else 'admit'} {name}"
+            for name, member in self.roster.items()
+            if member != old.roster.get(name)
+        ]
+        before, after = (
+            dict(_flat(c.model_dump(exclude={"version", "members"}))) for c in (old, self)
+        )
+        return changes + [f"{key} = {after[key]}" for key in after if after[key] != before[key]]
 
     @cached_property
     def roster(self) -> dict[str, Member]:
@@ -101,7 +135,9 @@ class Charter(Table):
         return len(self.members) // 2 + 1
 
 
-def digest(tables: Mapping[str, Any]) -> bytes:
-    """Hash a charter's values, so that comments, order and line ends do not matter."""
-    canonical = json.dumps(tables, sort_keys=True, separators=(",", ":"), default=str)
-    return hashlib.sha256(b"fedwarden charter\0" + canonical.encode()).digest()
+def _flat(tables: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tables.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -12,14 +12,13 @@ from pydantic import BaseModel, ValidationError
 from fedwarden.common.errors import SetupError
 
 Model = TypeVar("Model", bound=BaseModel)
-MAX_BYTES = 1 << 20
 
 
-def read(path: Path, model: type[Model]) -> tuple[Model, dict[str, Any]]:
-    """Return the validated file and the tables as written."""
+def read(path: Path, model: type[Model], mebibytes: int = 1) -> Model:
+    """Parse and validate a file of at most `mebibytes`."""
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise SetupError(f"{path} is over the limit of 1 MiB; is it the right file?")
+        if path.stat().st_size > mebibytes << 20:
+            raise SetupError(f"{path} is over the limit of {mebibytes} MiB; is it the right file?")
         text = path.read_text(encoding="utf-8-sig")
         tables = tomllib.loads(text)
     except OSError as error:
@@ -29,7 +28,9 @@ def read(path: Path, model: type[Model]) -> tuple[Model, dict[str, Any]]:
         raise SetupError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise SetupError(f"{path} is not valid TOML: {error}") from None
-    return validate(tables, model, str(path), text), tables
+    except (RecursionError, ValueError):
+        raise SetupError(f"{path} has a value that is nested too deeply or too long") from None
+    return validate(tables, model, str(path), text)
 
 
 def validate(tables: Mapping[str, Any], model: type[Model], source: str, text: str = "") -> Model:
@@ -57,7 +58,14 @@ def assign(tables: dict[str, Any], assignment: str) -> None:
         tables = tables.setdefault(parent, {}) if isinstance(tables, dict) else tables
     if not equals or not isinstance(tables, dict):
         raise SetupError(f"{assignment!r} is not a setting; write one like training.epochs=2")
-    tables[key] = value.strip()
+    value = value.strip()
+    listed = value.startswith("[") and value.endswith("]")
+    tables[key] = split(value[1:-1]) if listed else value
+
+
+def split(text: str) -> list[str]:
+    """The items of a list that someone typed with commas."""
+    return list(filter(None, (item.strip(" \t\"'") for item in text.split(","))))
 
 
 def _keys(annotation: Any) -> Iterator[str]:

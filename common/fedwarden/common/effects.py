@@ -21,10 +21,15 @@ class Append:
 
 @dataclass(frozen=True)
 class Keep:
-    """Store an item durably in the vault that the machine reads."""
+    """Store an item in the vault that the machine reads.
+
+    Attributes:
+        durable: False for an item that is never read after a restart.
+    """
 
     name: str
     content: bytes
+    durable: bool = True
 
 
 @dataclass(frozen=True)
@@ -47,9 +52,18 @@ class SendUp:
 
 @dataclass(frozen=True)
 class SendDown:
+    """Send a message. A large one is named instead, and read from the vault as it leaves."""
+
     members: tuple[str, ...]
-    message: wire.Down
+    message: wire.Down | str
 
 
-Effect = Append | Keep | Forget | Log | SendUp | SendDown
+@dataclass(frozen=True)
+class HangUp:
+    """End a member's session."""
+
+    member: str
+
+
+Effect = Append | Keep | Forget | Log | SendUp | SendDown | HangUp
 Effects = Generator[Effect, None, None]

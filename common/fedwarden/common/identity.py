@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 
 from fedwarden.common.charter import Member
 from fedwarden.common.errors import PeerError
+from fedwarden.common.secure_sum.keystream import derive
 
 _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 
@@ -20,6 +21,10 @@ class Identity:
     name: str
     signing_key: Ed25519PrivateKey
     sealing_key: X25519PrivateKey
+
+    def nonce(self, occasion: str) -> bytes:
+        """A secret that nobody else can predict, and that is the same after a restart."""
+        return derive(self.sealing_key.private_bytes_raw(), 32, b"nonce", occasion.encode())
 
     def unseal(self, sealed: bytes, purpose: bytes) -> bytes:
         try:

@@ -4,25 +4,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
+import tomli_w
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedwarden.common import certificates, documents, storage
-from fedwarden.common.charter import Charter, Hex32, digest
+from fedwarden.common.bulletin import Bulletin
+from fedwarden.common.charter import Charter, Hex32, Member
 from fedwarden.common.errors import SetupError
+from fedwarden.common.files import write_private
 from fedwarden.common.identity import Identity
-from fedwarden.common.ledger import summary
+from fedwarden.common.ledger import amendments
 from fedwarden.common.ledger.chain import Chain
-from fedwarden.common.ledger.history import History
 from fedwarden.common.settings import Table
 
 Role = Literal["admin", "coordinator", "client"]
 Key = TypeVar("Key")
-LABEL, CHARTER, SIGNATURE = "kit.toml", "federation.toml", "federation.sig"
+LABEL, CHARTER, BULLETIN = "kit.toml", "federation.toml", "bulletin.toml"
+WEIGHTS = "weights.safetensors"
 _RECOPY = "Copy the kit again from the folder that `fedwarden init` wrote."
 
 
@@ -32,58 +35,81 @@ class Label(Table):
     format: Literal[1] = 1
     role: Role
     name: str
-    admin_key: Hex32
+    admin_key: Hex32 | None = None  # None until a site that asked to join gets a bulletin.
+
+    @classmethod
+    def read(cls, kit: Path) -> "Label":
+        if not (kit / LABEL).is_file():
+            inside = sorted(str(label.parent) for label in kit.glob(f"*/{LABEL}"))
+            hint = f"The kits in it are {', '.join(inside)}." if inside else ""
+            raise SetupError(
+                f"{kit} is not a kit: it has no {LABEL}. {hint or '`fedwarden init` makes kits.'}"
+            )
+        return documents.read(kit / LABEL, cls)
+
+    def write(self, kit: Path, **keys: PrivateKeyTypes) -> None:
+        """Write this label, and the private keys that go with it."""
+        kit.mkdir(parents=True, exist_ok=True)
+        kit.chmod(0o700)
+        for stem, key in keys.items():
+            write_private(kit / f"{stem}.key", certificates.private_pem(key))
+        write_private(kit / LABEL, tomli_w.dumps(self.model_dump(exclude_none=True)).encode())
 
 
 @dataclass(frozen=True)
 class Kit:
-    """A kit whose charter has been checked against the admin's signature."""
+    """A kit whose charters have been checked against the admin's signature."""
 
     path: Path
     label: Label
-    charter: Charter
-    charter_digest: bytes
+    bulletin: Bulletin
 
     @classmethod
     def open(cls, path: Path, *roles: Role) -> "Kit":
         """Open the kit at `path`, which must belong to one of `roles`."""
-        if not (path / LABEL).is_file():
-            inside = sorted(str(label.parent) for label in path.glob(f"*/{LABEL}"))
-            hint = f"The kits in it are {', '.join(inside)}." if inside else ""
-            raise SetupError(
-                f"{path} is not a kit: it has no {LABEL}. {hint or '`fedwarden init` makes kits.'}"
-            )
-        label, _ = documents.read(path / LABEL, Label)
+        label = Label.read(path)
         if label.role not in roles:
             raise SetupError(
                 f"{path} is the wrong kit: it belongs to the {label.role}, and this command needs "
                 f"a {' or '.join(roles)} kit"
             )
-        charter, tables = documents.read(path / CHARTER, Charter)
-        kit = cls(path, label, charter, digest(tables))
-        try:
-            admin = Ed25519PublicKey.from_public_bytes(bytes.fromhex(label.admin_key))
-            admin.verify(bytes.fromhex(kit.read(SIGNATURE).decode()), kit.charter_digest)
-        except (InvalidSignature, ValueError):
+        if not label.admin_key:
+            raise SetupError(
+                f"{path} has not joined a federation yet. Send its request.toml to the admin, then "
+                f"run `fedwarden apply {path} bulletin.toml` with the file that comes back."
+            )
+        shown, bulletin = documents.read(path / CHARTER, Charter), Bulletin.read(path / BULLETIN)
+        unsigned = all(shown.changes_from(charter) for charter in reversed(bulletin.charters))
+        if unsigned or bulletin.admin_key != label.admin_key:
             raise SetupError(
                 f"the charter {path / CHARTER} does not match the admin's signature: it was edited "
                 "or belongs to another federation. Restore it, or have the admin make the change "
                 "and run `fedwarden sign`."
-            ) from None
-        return kit
+            )
+        return cls(path, label, bulletin)
+
+    def reopen(self) -> "Kit":
+        """This kit as it is now, with any bulletin that has been applied since."""
+        return Kit.open(self.path, self.label.role)
+
+    @property
+    def charter(self) -> Charter:
+        """The newest charter that this kit knows. The ledger says which one is in force."""
+        return self.bulletin.charters[-1]
+
+    @property
+    def charter_digest(self) -> bytes:
+        """The digest of the founding charter, from which the ledger hangs."""
+        return amendments.digest(self.bulletin.signed[0])
 
     @property
     def state(self) -> Path:
         return self.path / "state"
 
-    def chain(self) -> Chain:
-        """The stored ledger, verified from the charter on."""
-        return Chain(self.charter, self.charter_digest, storage.read_ledger(self.state))
-
-    def records(self) -> tuple[Chain, list[summary.Record]]:
-        """The verified ledger, and each of its entries in context."""
-        chain = self.chain()
-        return chain, summary.replay(History(self.charter, self.charter_digest), chain.certificates)
+    def chain(self, stored: list[bytes] | None = None) -> Chain:
+        """The kit's own ledger, or the `stored` one, verified from the founding charter on."""
+        certificates = storage.read_ledger(self.state) if stored is None else stored
+        return Chain(self.bulletin.charters[0], self.charter_digest, certificates)
 
     def read(self, name: str) -> bytes:
         try:
@@ -105,33 +131,36 @@ class Kit:
 
     def identity(self) -> Identity:
         """This client's keys, checked against the roster."""
+        name = self.label.name
+        if name not in self.charter.roster:
+            raise SetupError(f"{name} is not on the roster; only the admin can admit it")
         signing = self.key("signing.key", Ed25519PrivateKey)  # type: ignore[type-abstract]
         sealing = self.key("sealing.key", X25519PrivateKey)  # type: ignore[type-abstract]
-        held = (
-            signing.public_key().public_bytes_raw().hex(),
-            sealing.public_key().public_bytes_raw().hex(),
-            certificates.fingerprint(self.certificate().public_key()),
+        held = Member(
+            name=name,
+            signing_key=signing.public_key().public_bytes_raw().hex(),
+            sealing_key=sealing.public_key().public_bytes_raw().hex(),
+            tls_key=certificates.fingerprint(self.certificate().public_key()),
         )
-        member = self.charter.roster.get(self.label.name)
-        if not member or held != (member.signing_key, member.sealing_key, member.tls_key):
+        if held != self.charter.roster[name]:
             raise SetupError(
                 f"the keys in the kit {self.path} are not those that the roster lists for "
-                f"{self.label.name!r}. {_RECOPY}"
+                f"{name!r}. {_RECOPY}"
             )
-        return Identity(member.name, signing, sealing)
+        return Identity(name, signing, sealing)
 
     def certificate(self) -> x509.Certificate:
         """This party's TLS certificate, checked here because gRPC only says "Socket closed"."""
         path = self.path / "tls.crt"
         key = self.key("tls.key", EllipticCurvePrivateKey)  # type: ignore[type-abstract]
-        try:
-            certificate = x509.load_pem_x509_certificate(self.read(path.name))
-            authority = x509.load_pem_x509_certificate(self.charter.authority.encode())
-            certificate.verify_directly_issued_by(authority)
-        except (ValueError, InvalidSignature):
-            raise SetupError(f"{path} is not a certificate of this federation. {_RECOPY}") from None
+        certificate = certificates.issued_by(self.charter.authority, self.read(path.name))
+        if not certificate:
+            raise SetupError(f"{path} is not a certificate of this federation. {_RECOPY}")
         if certificate.public_key() != key.public_key():
             raise SetupError(f"the certificate {path} does not belong to tls.key. {_RECOPY}")
         if problem := certificates.invalid_dates(certificate):
-            raise SetupError(f"the certificate {path} {problem}. Check this host's clock.")
+            raise SetupError(
+                f"the certificate {path} {problem}. If this host's clock is right, "
+                f"{certificates.RENEWAL}."
+            )
         return certificate

@@ -1,12 +1,15 @@
 """The settings that every party must agree on. docs/charter.md describes each one."""
 
-from typing import Annotated, Literal
+import unicodedata
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, le=2**31)]
+Momentum = Annotated[float, Field(ge=0, lt=1)]
+Guard = Literal["size", "peaks", "collusion"]
 Profile = Literal["default", "paper", "off"]
 
 
@@ -26,6 +29,8 @@ class Run(Table):
     max_weight: Count = 1_000_000
     max_failures: Count = 8
     server_rate: Positive = 1.0
+    server_momentum: Momentum = 0.0
+    weights: Annotated[str, Field(pattern="^([0-9a-f]{64})?$")] = ""  # A file's SHA-256.
 
 
 class Training(Table):
@@ -34,9 +39,39 @@ class Training(Table):
     epochs: Count = 1
     batch_size: Count = 32
     learning_rate: Positive = 0.01
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    momentum: Momentum = 0.9
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    proximal: Annotated[float, Field(ge=0)] = 0.0  # FedProx's mu. It applies to own loops too.
     precision: Literal["float32", "bfloat16"] = "float32"
+
+
+class Images(Table):
+    """A task with no code: a torchvision classifier on each site's image folder."""
+
+    model: str = ""
+    labels: tuple[str, ...] = ()
+    size: Annotated[int, Field(ge=8, le=2048)] = 64
+
+    @model_validator(mode="after")
+    def _labelled(self) -> Self:
+        if self.model and len({fold(label) for label in self.labels}) < max(2, len(self.labels)):
+            raise ValueError("a model needs two or more different labels, as in --labels cat,dog")
+        return self
+
+
+def fold(label: str) -> str:
+    """A label as it is compared with folder names, whose case and accents vary by system."""
+    return unicodedata.normalize("NFC", label.strip()).casefold()
+
+
+class Screening(Table):
+    """Whether clients see a sample of each update, and which rule they run on it."""
+
+    rule: Literal["off", "alignins", "scope", "multi_krum", "custom"] = "off"
+    when: Literal["always", "after_backdoor"] = "always"
+    budget: Annotated[float, Field(ge=0.001, le=0.5)] = 0.05
+    hardened: bool = True
+    guards: tuple[Guard, ...] = get_args(Guard)
 
 
 class Deadlines(Table):
@@ -45,6 +80,7 @@ class Deadlines(Table):
     join: Positive = 60
     reconnect: Positive = 30
     train: Positive = 4 * 3600
+    straggler: Positive = 120
     exchange: Positive = 1800
     audit: Positive = 3600
     linger: Positive = 10

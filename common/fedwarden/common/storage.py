@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from fedwarden.common.effects import Append, Effects, Forget, Keep, Log, SendDown, SendUp
+from fedwarden.common.effects import Append, Effects, Forget, HangUp, Keep, Log, SendDown, SendUp
 from fedwarden.common.errors import SetupError, StorageError
 from fedwarden.common.files import write_private
 
@@ -32,8 +32,11 @@ class Vault(MutableMapping[str, bytes]):
         return (self._folder / str(name)).exists()
 
     def __setitem__(self, name: str, content: bytes) -> None:
+        self.keep(name, content, durable=True)
+
+    def keep(self, name: str, content: bytes, durable: bool) -> None:
         self._folder.mkdir(0o700, exist_ok=True)
-        write_private(self._folder / name, content)
+        write_private(self._folder / name, content, durable=durable)
 
     def __delitem__(self, name: str) -> None:
         (self._folder / name).unlink()
@@ -53,15 +56,17 @@ class Store(Protocol):
 
     def append(self, height: int, certificate: bytes) -> None: ...
 
+    def keep(self, name: str, content: bytes, durable: bool) -> None: ...
 
-def perform(effects: Effects, store: Store) -> Iterator[SendUp | SendDown]:
+
+def perform(effects: Effects, store: Store) -> Iterator[SendUp | SendDown | HangUp]:
     """Carry out the writes and logs among `effects`, in order, and pass on the messages."""
     for effect in effects:
         match effect:
             case Append(height, certificate):
                 store.append(height, certificate)
-            case Keep(name, content):
-                store.vault[name] = content
+            case Keep(name, content, durable):
+                store.keep(name, content, durable)
             case Forget(name):
                 del store.vault[name]
             case Log(text, level):
@@ -75,6 +80,9 @@ class DiskStore:
 
     def __init__(self, state: Path, database: sqlite3.Connection) -> None:
         self.vault, self._database = Vault(state), database
+
+    def keep(self, name: str, content: bytes, durable: bool) -> None:
+        self.vault.keep(name, content, durable)
 
     def append(self, height: int, certificate: bytes) -> None:
         with self._database:
@@ -108,8 +116,8 @@ def open_store(state: Path) -> Iterator[DiskStore]:
         yield DiskStore(state, database)
 
 
-def read_ledger(state: Path) -> list[bytes]:
-    """The stored certificates, unverified. Safe while the run goes on."""
+def read_ledger(state: Path, first: int = 0) -> list[bytes]:
+    """The stored certificates from the `first` on, unverified. Safe while the run goes on."""
     if not (state / LEDGER).exists():
         return []
     with _database(state) as database:
@@ -117,10 +125,13 @@ def read_ledger(state: Path) -> list[bytes]:
             return []
         # A chain that has lost its last entries is still a chain, so its length is kept too.
         (entries,) = database.execute("SELECT TOTAL(entries) FROM head").fetchone()
-        rows = database.execute("SELECT CAST(certificate AS BLOB) FROM ledger ORDER BY height")
+        rows = database.execute(
+            "SELECT CAST(certificate AS BLOB) FROM ledger ORDER BY height LIMIT -1 OFFSET ?",
+            [first],
+        )
         certificates = [certificate or b"" for (certificate,) in rows]
-        if len(certificates) < entries:
-            raise sqlite3.DatabaseError(f"it has lost {entries - len(certificates):g} entries")
+        if (lost := entries - first - len(certificates)) > 0:
+            raise sqlite3.DatabaseError(f"it has lost {lost:g} entries")
         return certificates
 
 

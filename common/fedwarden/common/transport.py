@@ -1,4 +1,8 @@
-"""gRPC options that both ends must agree on."""
+"""What both ends of a connection must agree on."""
+
+PROTOCOL = 1
+HEARTBEAT_SECONDS = 5
+PARCEL_BYTES = 1 << 20
 
 _BOTH = [
     ("grpc.keepalive_permit_without_calls", 1),
@@ -9,7 +13,13 @@ _BOTH = [
     ("grpc.keepalive_time_ms", 20_000),
 ]
 
-CLIENT_OPTIONS = [*_BOTH, ("grpc.dns_enable_srv_queries", 0), ("grpc.enable_retries", 0)]
+CLIENT_OPTIONS = [
+    *_BOTH,
+    ("grpc.dns_enable_srv_queries", 0),
+    ("grpc.enable_retries", 0),
+    # Each attempt gets a new connection, not a shared one that is waiting out gRPC's back-off.
+    ("grpc.use_local_subchannel_pool", 1),
+]
 
 SERVER_OPTIONS = [
     *_BOTH,
@@ -17,4 +27,13 @@ SERVER_OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     # Otherwise a second coordinator could share the port without an error.
     ("grpc.so_reuseport", 0),
+    ("grpc.max_concurrent_streams", 4),
+    # Left to itself, gRPC widens each stream's window until it buffers whole uploads.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1 << 20),
 ]
+
+
+def max_parcels(values: int) -> int:
+    """For a checkpoint: its values, their momentum, and 1 GiB for the rest."""
+    return 8 * values // PARCEL_BYTES + 1024

@@ -1,13 +1,20 @@
 """Catch-up: finds a member who holds what another lacks, and passes the sealed parcels on."""
 
+import hashlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from fedwarden.common.effects import Effects, SendDown
+from fedwarden.common.effects import Effects, Keep, SendDown
 from fedwarden.common.errors import PeerError
+from fedwarden.common.transport import PARCEL_BYTES
 from fedwarden.proto.v1 import federation_pb2 as wire
 
 MAX_ITEM_LENGTH = 100
+SEAL_BYTES = 48
+
+
+def _parcels(member: str) -> str:
+    return f"parcel-{hashlib.sha256(member.encode()).hexdigest()[:16]}-"
 
 
 @dataclass
@@ -55,16 +62,23 @@ class Relay:
             if request.helper in (member, None):
                 request.helper, request.retry_at = None, 0
 
-    def deliver(self, helper: str, parcel: wire.Parcel, now: float) -> Effects:
+    def holds(self, name: str) -> bool:
+        """Whether `name` is a parcel in the vault that its member may not have read yet."""
+        return any(name.startswith(_parcels(member)) for member in self._requests)
+
+    def deliver(self, helper: str, parcel: wire.Parcel, limit: int, now: float) -> Effects:
+        """Pass on one of at most `limit` parcels. It waits on disk, however slow its reader."""
         request = self._requests.get(parcel.member)
         # Taking parcels only in order, from the one helper, keeps anyone from flooding a member.
         if not request or (helper, parcel.item) != (request.helper, request.item):
             return
-        if parcel.count == 0:
+        if not 0 < parcel.count <= limit or len(parcel.sealed) > PARCEL_BYTES + SEAL_BYTES:
             request.retry_at = 0
         elif parcel.index == request.next_index < parcel.count:
             request.next_index, request.retry_at = parcel.index + 1, now + self._patience
-            yield SendDown((parcel.member,), wire.Down(parcel=parcel))
+            name = f"{_parcels(parcel.member)}{parcel.index}"
+            yield Keep(name, wire.Down(parcel=parcel).SerializeToString(), durable=False)
+            yield SendDown((parcel.member,), name)
 
     def advance(self, connected: Collection[str], now: float) -> Effects:
         for member, request in self._requests.items():

@@ -1,10 +1,10 @@
-"""The gRPC shell around the coordinator's machine: mutual TLS, sessions, disk and clock."""
+"""The gRPC shell around the coordinator's machine: sessions, disk and clock."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,21 +14,25 @@ from cryptography import x509
 from grpc_health.v1 import health, health_pb2_grpc
 
 from fedwarden.common import certificates, storage
-from fedwarden.common.effects import SendDown
+from fedwarden.common.effects import HangUp, SendDown, SendUp
 from fedwarden.common.errors import HaltedError, SetupError
 from fedwarden.common.kit import Kit
 from fedwarden.common.ledger.chain import Chain
-from fedwarden.common.transport import SERVER_OPTIONS
+from fedwarden.common.monitoring.monitor import Monitor, Observer
+from fedwarden.common.transport import HEARTBEAT_SECONDS, SERVER_OPTIONS
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import federation_pb2_grpc as rpc
-from fedwarden.server.machine import Coordinator, Disconnected, Event, Received, Tick
+from fedwarden.server.gate import Gate, RefusedError
+from fedwarden.server.machine import Amended, Coordinator, Disconnected, Event, Received, Tick
 
 log = logging.getLogger("fedwarden")
-Context = grpc.aio.ServicerContext[wire.Up, wire.Down]
+Context = grpc.aio.ServicerContext[Any, Any]
 Machine = Callable[[Chain, storage.Vault, float], Coordinator]
 # A member that leaves this many steps unread is cut off; it catches up when it reconnects.
-MAX_STEPS_BEHIND = 3
+MAX_STEPS_BEHIND = 8
 FLUSH_SECONDS = 5
+HELLO_SECONDS = 30
+GLANCE_SECONDS = 0.5  # How often the kit is checked for a bulletin, and the wait shown.
 
 
 @dataclass(eq=False)
@@ -36,54 +40,82 @@ class _Session:
     """One member's stream. Its outbox shares each broadcast with the other sessions."""
 
     member: str
-    outbox: asyncio.Queue[wire.Down | None] = field(default_factory=asyncio.Queue)
+    outbox: asyncio.Queue[wire.Down | str | None] = field(default_factory=asyncio.Queue)
     steps_unread: int = 0
 
-    def send(self, message: wire.Down) -> None:
-        self.steps_unread += message.HasField("cohort")
+    def send(self, message: wire.Down | str) -> None:
+        self.steps_unread += _ends_step(message)
         self.outbox.put_nowait(message)
         if self.steps_unread > MAX_STEPS_BEHIND:
-            while not self.outbox.empty():
-                self.outbox.get_nowait()
-            self.outbox.put_nowait(None)
+            self.cut()
+
+    def cut(self) -> None:
+        while not self.outbox.empty():
+            self.outbox.get_nowait()
+        self.outbox.put_nowait(None)
+
+
+def _ends_step(message: wire.Down | str) -> bool:
+    return isinstance(message, wire.Down) and message.HasField("proposal")
 
 
 class _Service(rpc.FederationServicer):
-    def __init__(self, kit: Kit, machine: Coordinator, store: storage.Store) -> None:
-        self._kit, self._machine, self._store = kit, machine, store
-        self._names = {member.tls_key: member.name for member in kit.charter.members}
+    def __init__(
+        self, gate: Gate, machine: Coordinator, store: storage.Store, monitor: Monitor
+    ) -> None:
+        self._gate, self._machine, self._store, self._monitor = gate, machine, store, monitor
         self._sessions: dict[str, _Session] = {}
         # Bounded, so that uploads wait in the network's buffers and not in memory.
-        self._inbox: asyncio.Queue[tuple[_Session, wire.Up | None]] = asyncio.Queue(8)
+        self._inbox: asyncio.Queue[tuple[_Session, wire.Up | None] | Amended] = asyncio.Queue(8)
+
+    async def Describe(self, request: wire.Hello, context: Context) -> wire.Description:
+        async with self._caller(context):
+            self._gate.check_hello(request)
+        start = self._machine.history.start
+        return wire.Description(time=time.time(), layout=start.layout if start else b"")
 
     async def Session(self, request_iterator: Any, context: Context) -> AsyncIterator[wire.Down]:
-        (pem,) = context.auth_context()["x509_pem_cert"]
-        certificate = x509.load_pem_x509_certificate(pem)
-        session = _Session(await self._authorise(certificate, context))
-        first = await anext(request_iterator, wire.Up())
-        if first.hello.charter != self._kit.charter_digest:
-            await context.abort(
-                grpc.StatusCode.FAILED_PRECONDITION,
-                "its charter differs from this kit's; both need the same signed federation.toml",
-            )
+        async with self._caller(context) as (name, certificate):
+            first = await asyncio.wait_for(anext(request_iterator, wire.Up()), HELLO_SECONDS)
+            self._gate.check_hello(first.hello)
+            while not self._in_force(certificate):
+                self._gate.name(certificate)
+                yield wire.Down(waiting=wire.Waiting(phase="admission", members=[name]))
+                await asyncio.sleep(GLANCE_SECONDS)
+        session = _Session(name)
         await self._inbox.put((session, first))
         reader = asyncio.create_task(self._read(session, request_iterator, certificate))
         try:
             while message := await session.outbox.get():
-                session.steps_unread -= message.HasField("cohort")
-                yield message
+                session.steps_unread -= _ends_step(message)
+                if isinstance(message, wire.Down):
+                    yield message
+                # Once its step is over the item is gone, and the member fetches the model instead.
+                elif stored := self._store.vault.get(message):
+                    yield wire.Down.FromString(stored)
         finally:
             reader.cancel()
             await asyncio.shield(self._inbox.put((session, None)))
 
-    async def _authorise(self, certificate: x509.Certificate, context: Context) -> str:
-        """The caller's name. Being issued by the authority is not enough."""
-        name = self._names.get(certificates.fingerprint(certificate.public_key()))
-        problem = certificates.invalid_dates(certificate) if name else "is not on the roster"
-        if problem or not name:
-            log.warning("refused %s: its certificate %s", name or context.peer(), problem)
-            await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"this certificate {problem}")
-        return name
+    @contextlib.asynccontextmanager
+    async def _caller(self, context: Context) -> AsyncIterator[tuple[str, x509.Certificate]]:
+        (pem,) = context.auth_context()["x509_pem_cert"]
+        certificate, name = x509.load_pem_x509_certificate(pem), None
+        try:
+            self._gate.count_call(certificates.fingerprint(certificate.public_key()))
+            name = self._gate.name(certificate)
+            yield name, certificate
+        except TimeoutError:
+            await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "no hello")
+        except RefusedError as refusal:
+            if refusal.code is not grpc.StatusCode.RESOURCE_EXHAUSTED:
+                log.warning("refused %s: %s", name or context.peer(), refusal.details)
+            await context.abort(refusal.code, refusal.details)
+
+    def _in_force(self, certificate: x509.Certificate) -> bool:
+        """Whether the ledger has admitted this key. The admin's word alone is not enough."""
+        key = certificates.fingerprint(certificate.public_key())
+        return any(member.tls_key == key for member in self._machine.history.charter.members)
 
     async def _read(
         self, session: _Session, requests: AsyncIterator[wire.Up], certificate: x509.Certificate
@@ -101,21 +133,50 @@ class _Service(rpc.FederationServicer):
     async def run(self) -> None:
         # SEAL and the disk block, so the machine has a thread and the loop keeps serving.
         with ThreadPoolExecutor(1) as thread:
-            loop, event = asyncio.get_running_loop(), Tick()
-            await loop.run_in_executor(thread, self._handle, event, loop)
-            while not self._machine.done:
-                await loop.run_in_executor(thread, self._handle, await self._next_event(), loop)
+            loop, glancing = asyncio.get_running_loop(), asyncio.create_task(self._glance())
+            try:
+                await loop.run_in_executor(thread, self._handle, self._amended(), loop)
+                while not self._machine.done:
+                    if glancing.done():
+                        glancing.result()
+                    await loop.run_in_executor(thread, self._handle, await self._next_event(), loop)
+            finally:
+                glancing.cancel()
         for session in self._sessions.values():
             session.outbox.put_nowait(None)
+
+    def _amended(self) -> Amended:
+        return Amended(self._gate.kit.bulletin.signed, self._gate.kit.charter)
+
+    async def _glance(self) -> None:
+        """Notice a new bulletin, and show everyone whom the run is waiting for."""
+        shown, shown_at = None, 0.0
+        while True:
+            if self._gate.refresh():
+                await self._inbox.put(self._amended())
+            now = time.monotonic()
+            if self._machine.waiting != shown or now - shown_at >= HEARTBEAT_SECONDS:
+                shown, shown_at, notice = self._machine.waiting, now, self._machine.notice(now)
+                self._monitor.waiting(notice)
+                for session in self._sessions.values():
+                    if session.outbox.empty():
+                        session.send(wire.Down(waiting=notice))
+            await asyncio.sleep(GLANCE_SECONDS)
 
     async def _next_event(self) -> Event:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(min(self._machine.wake_at - time.monotonic(), 60)):
-                session, message = await self._inbox.get()
+                arrival = await self._inbox.get()
+            if isinstance(arrival, Amended):
+                return arrival
+            session, message = arrival
             current = self._sessions.get(session.member)
             if message and message.HasField("hello"):
+                if session.member not in self._gate.kit.charter.roster:  # Removed just now.
+                    session.cut()
+                    return Tick()
                 if current:  # A reconnection replaces a stream that may be half dead.
-                    current.outbox.put_nowait(None)
+                    current.cut()
                 self._sessions[session.member] = current = session
             if session is current and message:
                 return Received(session.member, message)
@@ -124,17 +185,25 @@ class _Service(rpc.FederationServicer):
         return Tick()
 
     def _handle(self, event: Event, loop: asyncio.AbstractEventLoop) -> None:
-        for send in storage.perform(self._machine.handle(event, time.monotonic()), self._store):
-            assert isinstance(send, SendDown)
-            loop.call_soon_threadsafe(self._send, send)
+        for effect in storage.perform(self._machine.handle(event, time.monotonic()), self._store):
+            loop.call_soon_threadsafe(self._carry_out, effect)
+        self._monitor.follow()
 
-    def _send(self, send: SendDown) -> None:
-        for member in send.members:
-            if session := self._sessions.get(member):
-                session.send(send.message)
+    def _carry_out(self, effect: SendUp | SendDown | HangUp) -> None:
+        if isinstance(effect, HangUp) and effect.member in self._sessions:
+            self._sessions[effect.member].cut()
+        elif isinstance(effect, SendDown):
+            for member in effect.members:
+                if session := self._sessions.get(member):
+                    session.send(effect.message)
 
 
-async def serve(kit: Kit, listen: str | None = None, machine: Machine = Coordinator) -> None:
+async def serve(
+    kit: Kit,
+    listen: str | None = None,
+    observers: Sequence[Observer] = (),
+    machine: Machine = Coordinator,
+) -> None:
     """Run the coordinator until the federation's run is over.
 
     Args:
@@ -144,22 +213,18 @@ async def serve(kit: Kit, listen: str | None = None, machine: Machine = Coordina
     Raises:
         HaltedError: The run halted.
     """
-    kit.certificate()
-    credentials = grpc.ssl_server_credentials(
-        [(kit.read("tls.key"), kit.read("tls.crt"))],
-        root_certificates=kit.charter.authority.encode(),
-        require_client_auth=True,
-    )
-    address = kit.charter.coordinator
+    gate, address = Gate(kit), kit.charter.coordinator
     listen = listen or (str(address) if address.loopback else f"[::]:{address.port}")
-    with storage.open_store(kit.state) as store:
-        chain = kit.chain()
-        service = _Service(kit, machine(chain, store.vault, time.monotonic()), store)
+    with (
+        storage.open_store(kit.state) as store,
+        Monitor(kit.state, chain := kit.chain(), observers) as monitor,
+    ):
+        service = _Service(gate, machine(chain, store.vault, time.monotonic()), store, monitor)
         server = grpc.aio.server(options=SERVER_OPTIONS)
         rpc.add_FederationServicer_to_server(service, server)
         health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
         try:
-            server.add_secure_port(listen, credentials)
+            server.add_secure_port(listen, gate.credentials())
         except RuntimeError:
             raise SetupError(
                 f"cannot listen on {listen}: the port is in use, or the address is not this "

@@ -17,8 +17,14 @@ class DefaultDetector:
     def scan(self, before: Checkpoint, after: Checkpoint) -> Finding:
         return step_scan.scan(after, self._settings.step_ratio)
 
-    def audit(self, bench: Bench, model: Checkpoint, references: Sequence[Reference]) -> Finding:
-        return transfer_audit.audit(bench, model, references, self._settings)
+    def audit(
+        self,
+        bench: Bench,
+        model: Checkpoint,
+        references: Sequence[Reference],
+        accused: Sequence[int] = (),
+    ) -> Finding:
+        return transfer_audit.audit(bench, model, references, self._settings, accused)
 
     def splices(
         self, bench: Bench, model: Checkpoint, references: Sequence[Reference], finding: Finding

@@ -50,7 +50,13 @@ class Detector(Protocol):
     def scan(self, before: Checkpoint, after: Checkpoint) -> Finding:
         """The shallow scan: clean or alarm, from the weights alone."""
 
-    def audit(self, bench: Bench, model: Checkpoint, references: Sequence[Reference]) -> Finding:
+    def audit(
+        self,
+        bench: Bench,
+        model: Checkpoint,
+        references: Sequence[Reference],
+        accused: Sequence[int] = (),
+    ) -> Finding:
         """The deep detection: backdoor, clean, ruined or inconclusive."""
 
     def splices(

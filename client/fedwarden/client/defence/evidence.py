@@ -67,10 +67,10 @@ class Measurements:
             best = np.maximum(best, np.where(unknown >= MIN_NOVELTY, evidence, 0))
         return np.where(self.lift >= MIN_LIFT, best, 0)
 
-    def by_size(self) -> Floats:
-        """How far each mask is below a fixed share of the other labels'; negative if it is not."""
+    def by_size(self, share: float = OUTLIER_SIZE) -> Floats:
+        """How far each mask is below a `share` of the other labels'; negative if it is not."""
         usable = (self.lift >= MIN_LIFT) & (self.baseline >= OUTLIER_LABELS)
-        return np.where(usable, (1 - self.relative_sizes / OUTLIER_SIZE) / 2, -np.inf)
+        return np.where(usable, (1 - self.relative_sizes / share) / 2, -np.inf)
 
     def _median_of_others(self, values: Floats) -> Floats:
         others = np.arange(self.baseline) != np.arange(len(values))[:, None]

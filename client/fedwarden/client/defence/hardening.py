@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from fedwarden.client.defence.detector import Bench
 from fedwarden.client.defence.inversion import invert, stamp
-from fedwarden.client.defence.transfer_audit import ALL_TO_ALL, RECIPE
+from fedwarden.client.defence.transfer_audit import ALL_TO_ALL, MAX_ACCUSED, RECIPE
 from fedwarden.client.findings import Trigger
 from fedwarden.client.training import descend
 from fedwarden.common.settings import Training
@@ -16,7 +16,9 @@ from fedwarden.common.settings import Training
 STAMPED_SHARE = 0.3
 MAX_GRADIENT_NORM = 2.0  # A triggered input starts out with an enormous loss.
 HARDENING_STEPS = 10
-UNLEARNING_STEPS, UNLEARNING_CYCLES = 40, 3
+UNLEARNING_STEPS, UNLEARNING_CYCLES, INVERSIONS = 60, 2, 4
+# The average also holds the attackers' updates, which dilute the unlearning and push against it.
+OVERSHOOT = 1.25
 
 
 def harden(
@@ -42,13 +44,22 @@ def harden(
 
 
 def unlearn(
-    bench: Bench, data: Dataset[Any], triggers: Sequence[Trigger], settings: Training
+    bench: Bench,
+    data: Dataset[Any],
+    accused: Sequence[int],
+    triggers: Sequence[Trigger],
+    settings: Training,
 ) -> None:
-    """Train the triggers out of the loaded model, inverting again for what is left of them."""
-    triggers, labels = list(triggers), dict.fromkeys(trigger.label for trigger in triggers)
-    for cycle in range(UNLEARNING_CYCLES):
+    """Train a backdoor on the `accused` labels out of the loaded model.
+
+    It inverts afresh, so a site whose own audit missed the trigger does its share too.
+    """
+    triggers, labels = list(triggers), [label for label in accused if label in bench.examinable]
+    for _ in range(UNLEARNING_CYCLES):
         with bench.probe.fast():
-            for label in labels if cycle else ():
-                recipe = ALL_TO_ALL[0] if label is None else RECIPE
-                triggers += invert(bench.probe, bench.fitting, [label], recipe)
+            if len(labels) <= MAX_ACCUSED:
+                triggers += invert(bench.probe, bench.fitting, labels * INVERSIONS, RECIPE)
+            else:
+                for recipe in ALL_TO_ALL:
+                    triggers += invert(bench.probe, bench.fitting, [None], recipe)
         harden(bench, data, triggers, settings, UNLEARNING_STEPS)

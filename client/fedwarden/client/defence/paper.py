@@ -61,7 +61,13 @@ class PaperDetector:
             return Finding(verdict="clean")
         return Finding(verdict="alarm", labels=low, reason=f"the total weight of labels {low} fell")
 
-    def audit(self, bench: Bench, model: Checkpoint, references: Sequence[Reference]) -> Finding:
+    def audit(
+        self,
+        bench: Bench,
+        model: Checkpoint,
+        references: Sequence[Reference],
+        accused: Sequence[int] = (),
+    ) -> Finding:
         """Algorithm 1: a label whose trigger excites the last hidden layer abnormally."""
         settings, probe, labels = self._settings, bench.probe, bench.examinable
         if len(labels) < probe.labels:

@@ -30,24 +30,35 @@ EARLIER_INPUTS = 32
 STRENGTH = 2.5
 DOUBT = 0.25  # Evidence this close to the threshold earns a second look.
 DOUBTFUL_SIZE = 0.6  # So does a mask this small beside the other labels'.
+MAX_ACCUSED = 2  # More means all-to-all, whose labels were never cheap one by one.
 RUINOUS_DROP = 0.2
 
 
 def audit(
-    bench: Bench, model: Checkpoint, references: Sequence[Reference], settings: Defence
+    bench: Bench,
+    model: Checkpoint,
+    references: Sequence[Reference],
+    settings: Defence,
+    accused: Sequence[int] = (),
 ) -> Finding:
-    """Audit `model` against the trained ones among `references`."""
+    """Audit `model` against the trained `references`, and more strictly on `accused` labels."""
     if len(bench.examinable) < bench.probe.labels:
         return TOO_LITTLE_DATA
     bench.binding.load(model)
     with bench.probe.fast():
-        return _Audit(bench, model, [r for r in references if r.round], settings).run()
+        return _Audit(bench, model, [r for r in references if r.round], settings, accused).run()
 
 
 class _Audit:
     def __init__(
-        self, bench: Bench, model: Checkpoint, references: list[Reference], settings: Defence
+        self,
+        bench: Bench,
+        model: Checkpoint,
+        references: list[Reference],
+        settings: Defence,
+        accused: Sequence[int],
     ) -> None:
+        self._accused = list(accused) if len(accused) <= MAX_ACCUSED else []
         self._bench, self._model, self._references = bench, model, references
         self._settings, self._sample = settings, bench.judging[:TRIAL_INPUTS]
         self._suspect = bench.trial(model, self._sample)
@@ -63,7 +74,11 @@ class _Audit:
             self._bench.probe.labels,
             step_scan.scan(self._model, self._settings.step_ratio),
         )
-        self._labels = self._promising(scan.labels) if count > MAX_LABELS else list(range(count))
+        self._labels = (
+            self._promising([*scan.labels, *self._accused])
+            if count > MAX_LABELS
+            else list(range(count))
+        )
         self._examine(self._labels, RECIPE)
         for recipe in ALL_TO_ALL if count in ALL_TO_ALL_LABELS else ():
             self._examine([None], recipe)
@@ -72,7 +87,7 @@ class _Audit:
         margins = self._margins[: len(self._labels)]
         sizes = self._measurements.relative_sizes[: len(self._labels)]
         # An inversion can settle on a natural shortcut and miss the planted trigger beside it.
-        alarm, doubted = scan.verdict != "clean", {*scan.labels}
+        alarm, doubted = scan.verdict != "clean", {*scan.labels, *self._accused}
         if alarm or margins.max() > -DOUBT:
             doubted.add(self._labels[margins.argmax()])
         if alarm or sizes.min() < DOUBTFUL_SIZE:
@@ -125,6 +140,10 @@ class _Audit:
         """How far each trigger is past conviction."""
         measured = self._measurements
         margins = measured.by_transfer() - self._settings.evidence
+        # Unlearning can leave a weakened backdoor, so its label must look like any other again.
+        accused = np.array([trigger.label in self._accused for trigger in self._triggers])
+        remnants = np.maximum(margins + DOUBT, measured.by_size(DOUBTFUL_SIZE))
+        margins = np.where(accused, remnants, margins)
         if any(reference.audited for reference in self._references):
             return margins
         # The backdoor may be as old as every earlier model, so labels are compared as well.

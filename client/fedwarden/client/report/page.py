@@ -27,8 +27,8 @@ class _Case:
 
 def write(kit: Kit, path: Path) -> None:
     """Write the report. The ledger is verified first, so a changed one yields none."""
-    chain, records = kit.records()
-    history = chain.history
+    chain = kit.chain()
+    history, records = chain.history, chain.records()
     shelf = Shelf(storage.Vault(kit.state), history)
     rounds = [r for r in records if r.step is Step.ROUND and r.entry.HasField("round")]
     accuracy = [(r.round, m.accuracy) for r in rounds if (m := summary.metrics(r.entry))]

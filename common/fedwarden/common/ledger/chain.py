@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 from fedwarden.common.charter import Charter
 from fedwarden.common.errors import HaltedError, PeerError, StorageError
+from fedwarden.common.ledger import amendments, summary
 from fedwarden.common.ledger.decisions import FORMAT
-from fedwarden.common.ledger.history import History, Step
+from fedwarden.common.ledger.history import History
 from fedwarden.common.ledger.statements import parse, verify_all
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
@@ -17,11 +18,15 @@ class Chain:
     def __init__(
         self, charter: Charter, charter_digest: bytes, stored: Iterable[bytes] = ()
     ) -> None:
-        self._charter_digest = charter_digest
+        self._founding = charter, charter_digest
         self.history = History(charter, charter_digest)
         self.certificates: list[bytes] = []
         self.heads = [charter_digest]  # The head at each height.
         self._checked: pb.Certificate | None = None
+        self.extend(stored)
+
+    def extend(self, stored: Iterable[bytes]) -> None:
+        """Verify and append certificates from this party's own disk."""
         for serialised in stored:
             try:
                 self.append(parse(pb.Certificate, serialised))
@@ -30,6 +35,14 @@ class Chain:
                     f"entry {self.history.height} of the ledger does not verify: {error}. Restore "
                     "state/ledger.db from a backup, or copy another party's."
                 ) from None
+
+    def origin(self) -> History:
+        """The history before any entry."""
+        return History(*self._founding)
+
+    def records(self) -> list[summary.Record]:
+        """Each entry in its context."""
+        return summary.replay(self.origin(), self.certificates)
 
     def check_next(self, certificate: pb.Certificate) -> None:
         """Refuse anything but a valid certificate for the next entry."""
@@ -54,7 +67,7 @@ class Chain:
         """
         if hashlib.sha256(certificate.entry).digest() == self.heads[height + 1]:
             return
-        earlier = Chain(self.history.charter, self._charter_digest, self.certificates[:height])
+        earlier = Chain(*self._founding, self.certificates[:height])
         ours = pb.Certificate.FromString(self.certificates[height])
         both = _endorsers(certificate, earlier.history) & _endorsers(ours, earlier.history)
         raise HaltedError(
@@ -72,7 +85,9 @@ def _endorsers(certificate: pb.Certificate, history: History) -> set[str]:
         )
     if (entry.height, entry.parent) != (history.height, history.head):
         raise PeerError("an entry does not follow the one before it")
-    if history.step in (Step.FINISHED, Step.HALTED):
+    if entry.HasField("amendment"):  # No majority can change the charter without the admin.
+        amendments.successor(entry.amendment, history.charter)
+    elif history.ended:
         raise PeerError("an entry follows the end of the run")
     digest = hashlib.sha256(certificate.entry).digest()
     endorsements = verify_all(certificate.endorsements, history)

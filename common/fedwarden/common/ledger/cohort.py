@@ -1,6 +1,7 @@
 """A cohort: the signed ready messages of those whose updates are summed."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -11,6 +12,10 @@ from fedwarden.common.ledger.statements import Verified
 from fedwarden.common.secure_sum.masks import agree
 
 MAX_SAMPLES = 10**10
+
+
+def nonce_hash(nonce: bytes) -> bytes:
+    return hashlib.sha256(b"fedwarden nonce\0" + nonce).digest()
 
 
 def check_ready(statement: Verified, history: History) -> None:
@@ -35,7 +40,7 @@ class Cohort:
 
     def __init__(self, ready: Iterable[Verified], history: History) -> None:
         self.ready = sorted(ready, key=lambda statement: statement.signer)
-        run = history.charter.run
+        self._charter, run = history.charter, history.charter.run
         for statement in self.ready:
             check_ready(statement, history)
         # A smaller cohort would show its members each other's updates.
@@ -48,3 +53,28 @@ class Cohort:
         self.digest = hashlib.sha256(b"".join(hashes)).digest()
         samples = {s.signer: min(s.says.ready.samples, run.max_weight) for s in self.ready}
         self.weights = {name: count / sum(samples.values()) for name, count in samples.items()}
+
+    def nonces(self, reveals: Iterable[Verified]) -> dict[str, bytes]:
+        """The revealed nonces that are the ones their members committed to."""
+        hashes = {statement.signer: statement.says.ready.nonce_hash for statement in self.ready}
+        revealed = {statement.signer: statement.says.reveal.nonce for statement in reveals}
+        return {n: nonce for n, nonce in revealed.items() if nonce_hash(nonce) == hashes.get(n)}
+
+    def draw(self, reveals: Iterable[Verified], chunks: int) -> int:
+        """The chunk to sample. One honest member's nonce makes it unpredictable."""
+        nonces = self.nonces(reveals)
+        if lacking := [name for name in self.members if name not in nonces]:
+            raise PeerError(f"the draw lacks the committed nonce of {', '.join(lacking)}")
+        parts = (
+            hashlib.sha256(b"fedwarden draw\0" + nonces[name]).digest() for name in self.members
+        )
+        return int.from_bytes(hashlib.sha256(b"".join(parts)).digest()) % chunks
+
+    def kept(self, statements: Iterable[Verified]) -> tuple[str, ...]:
+        """The kept set that a majority of the roster signed; empty if there is none."""
+        votes = Counter(
+            tuple(s.says.kept.places) for s in statements if s.says.kept.cohort == self.digest
+        )
+        places = next((p for p, count in votes.items() if count >= self._charter.quorum), ())
+        kept = tuple(name for place, name in enumerate(self.members) if place in places)
+        return kept if len(kept) >= self._charter.run.min_cohort else ()

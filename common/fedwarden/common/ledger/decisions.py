@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fedwarden.common.errors import PeerError
+from fedwarden.common.ledger import amendments
 from fedwarden.common.ledger.cohort import Cohort
 from fedwarden.common.ledger.history import MAX_UNLEARNINGS, RECENT_MODELS, History, Step
 from fedwarden.common.ledger.statements import Verified, parse, verify_all
@@ -72,9 +73,19 @@ def void(history: History, evidence: Sequence[Verified], absent: Collection[str]
     return _entry(history, evidence, void=outcome)
 
 
+def amend(history: History, signed: pb.SignedCharter) -> pb.Entry:
+    """An entry that puts the admin's next charter in force. It may take any step's place."""
+    amendments.successor(signed, history.charter)
+    return _entry(history, [], amendment=signed)
+
+
 def check(history: History, serialised: bytes) -> None:
     """Refuse a proposed entry unless its own evidence justifies it."""
     entry = parse(pb.Entry, serialised)
+    if entry.HasField("amendment") or history.ended:
+        if entry != amend(history, entry.amendment):
+            raise PeerError("the proposed entry holds more than the new charter")
+        return
     evidence = verify_all(entry.evidence, history)
     decision = justify(history, evidence)
     allowed = [decision.entry] if decision else []
@@ -124,7 +135,8 @@ def _round(history: History, evidence: Sequence[Verified]) -> tuple[dict[str, An
     cohort, quorum = Cohort(ready, history), history.charter.quorum
     scans = [s.says.scan for s in evidence if s.says.scan.cohort == cohort.digest]
     model = _majority(history, (scan.model for scan in scans))
-    if not model:
+    kept = cohort.kept(evidence) if history.screened else cohort.members
+    if not model or not kept:
         return {}, False
     votes = Counter(scan.verdict for scan in scans if scan.model == model)
     # The paper's threshold: only a majority of alarms starts an audit.
@@ -136,7 +148,11 @@ def _round(history: History, evidence: Sequence[Verified]) -> tuple[dict[str, An
     else:
         verdict = pb.ALARM
     outcome = pb.RoundOutcome(
-        cohort=cohort.members, model=model, verdict=verdict, rekey=bool(_unreadable(evidence))
+        cohort=cohort.members,
+        model=model,
+        verdict=verdict,
+        rekey=bool(_unreadable(evidence)),
+        left_out=[name for name in cohort.members if name not in kept],
     )
     return {"round": outcome}, votes[verdict] >= quorum
 
@@ -181,9 +197,11 @@ def _remedy(history: History, reports: list[pb.Statement]) -> pb.Remedy:
     ]
     base, cut = max(options, default=(0, 0))
     lost = sum(base < number < incident.round for number in history.cohorts)
+    costly = sum(report.cuts.costly for report in reports) >= history.charter.quorum
+    # Attackers take part in unlearning, so a splice is the safer repair wherever it is cheap.
     unlearn = (
         history.charter.defence.profile == "default"
-        and (base == 0 or lost >= RECENT_MODELS)
+        and (base == 0 or (lost >= RECENT_MODELS and costly))
         and not incident.splice
         and incident.unlearnings < MAX_UNLEARNINGS
     )

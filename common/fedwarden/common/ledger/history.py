@@ -82,9 +82,10 @@ class History:
         self.keys_dealt = 0
         self.start: pb.Start | None = None
         self.marks: list[Mark] = []  # Oldest first. The last is the working model.
-        self.cohorts: dict[int, tuple[str, ...]] = {}
+        self.cohorts: dict[int, tuple[str, ...]] = {}  # Whose updates each round summed.
         self.incidents: list[Incident] = []
         self.failures: list[str] = []  # What went wrong since the last accepted round.
+        self.changes: list[str] = []  # What the last amendment did.
         self.tracing = Tracing(charter)
         self._last_audit = 0
 
@@ -130,6 +131,18 @@ class History:
         if self._all_rounds_done and self.model.round == 0:
             return f"no trained model passed the checks: {'; '.join(self.failures)}"
         return None
+
+    @property
+    def ended(self) -> bool:
+        """Only a new charter can follow."""
+        return self.step in (Step.FINISHED, Step.HALTED)
+
+    @property
+    def screened(self) -> bool:
+        """Whether the charter and the ledger let clients see samples of this round's updates."""
+        screening = self.charter.screening
+        due = screening.when == "always" or any(incident.labels for incident in self.incidents)
+        return screening.rule != "off" and due
 
     @property
     def dealer(self) -> str:
@@ -179,6 +192,8 @@ class History:
                 self._remedy(entry.remedy)
             case "void":
                 self._void(entry.void, step)
+            case "amendment":
+                self._amend(Charter.model_validate_json(entry.amendment.charter))
         if was_open or len(self.incidents) > known:
             self.incidents[-1].entries.append(self.height)
         self.attempt = self.attempt + 1 if entry.HasField("void") else 0
@@ -197,6 +212,14 @@ class History:
         every = defence.audit_every if defence.profile == "default" else 0
         return self._all_rounds_done or 0 < every <= self.round - self._last_audit
 
+    def _amend(self, charter: Charter) -> None:
+        # Whoever leaves knows the old secret, and whoever joins must not open earlier sums.
+        if set(charter.members) != set(self.charter.members):
+            self.key = b""
+        self.changes, self.charter = charter.changes_from(self.charter), charter
+        self.tracing.follow(charter)
+        self.failures.clear()
+
     def _end_round(self, outcome: pb.RoundOutcome, step: Step) -> None:
         if outcome.rekey:
             self.key = b""
@@ -208,7 +231,7 @@ class History:
                 incident.stage, incident.unlearned = Step.CONFIRM, outcome.model
             return
         self.round += 1
-        self.cohorts[self.round] = tuple(outcome.cohort)
+        self.cohorts[self.round] = tuple(n for n in outcome.cohort if n not in outcome.left_out)
         if outcome.verdict == pb.CLEAN:
             self._adopt(Mark(self.round, outcome.model))
             self.failures.clear()

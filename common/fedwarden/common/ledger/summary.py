@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedwarden.common.ledger.history import History, Step
+from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
 LOSS_SCALE = 2**16
@@ -78,14 +79,16 @@ def verdict_name(verdict: "pb.Verdict.ValueType") -> str:
 def status(history: History) -> dict[str, Any]:
     """What `fedwarden status --json` prints."""
     step = history.step
-    ended = step in (Step.FINISHED, Step.HALTED)
     return {
-        "state": step.value if ended else "running" if history.height else "not_started",
+        "state": step.value if history.ended else "running" if history.height else "not_started",
         "step": step.value,
         "round": history.round,
         "rounds": history.charter.run.rounds,
         "model": history.model.digest.hex() if history.marks else None,
         "model_round": history.model.round if history.marks else None,
+        "mode": "screened" if history.screened else "sealed",
+        "charter_version": history.charter.version,
+        "members": list(history.charter.roster),
         "suspects": history.tracing.suspects,
         "incidents": [
             {"round": i.round, "labels": list(i.labels), "outcome": i.outcome, "cause": i.cause}
@@ -95,6 +98,11 @@ def status(history: History) -> dict[str, Any]:
         "ledger_height": history.height,
         "ledger_head": history.head.hex(),
     }
+
+
+def awaited(notice: wire.Waiting) -> str:
+    state = "paused" if notice.paused else f"{notice.seconds_left} s left"
+    return f"{notice.phase}: waiting for {', '.join(notice.members) or 'a majority'} ({state})"
 
 
 def describe(entry: pb.Entry, step: Step, history: History) -> str:
@@ -121,7 +129,11 @@ def _event(entry: pb.Entry, step: Step, history: History) -> str:
             number = f"round {history.round}/{history.charter.run.rounds}"
             title = "unlearning" if step is Step.UNLEARN else number
             quality = f", accuracy {pooled.accuracy:.1%}" if (pooled := metrics(entry)) else ""
-            return f"{title}: {len(entry.round.cohort)} updates summed{quality}; scan: {tally}"
+            size, left_out = len(entry.round.cohort), len(entry.round.left_out)
+            summed = f"{size - left_out} of {size}" if left_out else size
+            return f"{title}: {summed} updates summed{quality}; scan: {tally}"
+        case "amendment":
+            return f"charter version {history.charter.version}: {'; '.join(history.changes)}"
         case "audit":
             title = "audit of the repair" if step is Step.CONFIRM else "audit"
             labels = ", ".join(map(str, entry.audit.labels))

@@ -17,11 +17,17 @@ MAX_DOUBLINGS = 20
 
 
 @dataclass(frozen=True)
-class Turn:
-    """`members` sit out in `rounds`."""
+class Rota:
+    """During `rounds`, the `groups` sit out one after another, for `turn` rounds at a time."""
 
-    members: tuple[str, ...]
+    groups: Sequence[Sequence[str]]
     rounds: range
+    turn: int
+
+    def benched(self, round_number: int) -> Sequence[str]:
+        if round_number not in self.rounds:
+            return ()
+        return self.groups[self.rounds.index(round_number) // self.turn % len(self.groups)]
 
 
 class Tracing:
@@ -31,10 +37,16 @@ class Tracing:
         self._charter = charter
         self.scores = dict.fromkeys(charter.roster, Fraction())
         self._strikes: Counter[str] = Counter()
-        self._turns: list[Turn] = []
+        self._rota: Rota | None = None
         self._singled_out: dict[str, int] = {}  # The last round of each one's sit-out.
         self._voids: Counter[str] = Counter()
         self._absent: dict[str, int] = {}  # Likewise, the most recent absentee last.
+
+    def follow(self, charter: Charter) -> None:
+        """Take up a new charter. Those who stay keep their record."""
+        self._charter = charter
+        self.scores = {name: self.scores.get(name, Fraction()) for name in charter.roster}
+        self._absent = {name: last for name, last in self._absent.items() if name in self.scores}
 
     @property
     def suspects(self) -> list[str]:
@@ -43,7 +55,7 @@ class Tracing:
 
     def suspect(self, cohorts: Sequence[Sequence[str]], round_number: int) -> None:
         """Record that one of `cohorts` held an attacker, and plan the rounds that follow."""
-        presence = Counter(name for cohort in cohorts for name in cohort)
+        presence = Counter(name for cohort in cohorts for name in cohort if name in self.scores)
         if not presence:
             return
         most = max(presence.values())
@@ -52,16 +64,15 @@ class Tracing:
         self._strikes.update(presence.keys())
         best = max(self.scores[name] for name in presence)
         top = self._shuffled((n for n in presence if self.scores[n] == best), round_number)
-        # A turn lasts at least as long as this attack took, or the next could not show within it.
         length = max(len(cohorts), 2 ** min(self._strikes[top[0]], MAX_DOUBLINGS))
-        self._turns, first = [], round_number + 1
+        self._rota = None
         if len(top) == 1:
             self._singled_out[top[0]] = round_number + length
-            return
-        size = min(-(-len(top) // 2), len(self.scores) - self._charter.run.min_cohort)
-        for start in range(0, len(top), size) if size else ():
-            self._turns.append(Turn(tuple(top[start : start + size]), range(first, first + length)))
-            first += length
+        elif size := min(-(-len(top) // 2), len(self.scores) - self._charter.run.min_cohort):
+            groups = [top[start : start + size] for start in range(0, len(top), size)]
+            rounds = range(round_number + 1, round_number + 1 + length * len(groups))
+            # A turn lasts as long as this attack took, or the next could not show within it.
+            self._rota = Rota(groups, rounds, turn=len(cohorts))
 
     def sit_out(self, absent: Iterable[str], round_number: int) -> None:
         """Bench members who voided a round, for twice as long each time."""
@@ -75,7 +86,8 @@ class Tracing:
         run = self._charter.run
         absent = [name for name, last in self._absent.items() if round_number <= last]
         benched = {name for name, last in self._singled_out.items() if round_number <= last}
-        benched.update(*(turn.members for turn in self._turns if round_number in turn.rounds))
+        benched.update(self._rota.benched(round_number) if self._rota else ())
+        benched &= self.scores.keys()
         order = self._shuffled(self.scores, round_number, attempt)
         free = [name for name in order if name not in benched and name not in absent]
         if len(benched) == 1 and not run.cohort and len(free) > run.min_cohort:

@@ -1,48 +1,72 @@
 """The coordinator's half of a secure sum."""
 
-from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from fedwarden.common.errors import PeerError
 from fedwarden.common.secure_sum import bfv
 from fedwarden.common.secure_sum.chunks import chunks_in, piece_count
 
 
-class Adder:
-    """Adds pieces as they arrive, so that memory does not grow with the cohort."""
+def split(data: bytes) -> list[memoryview]:
+    """The ciphertexts in one piece of an upload."""
+    starts = range(0, len(data), bfv.FRESH_BYTES)
+    return [memoryview(data)[start : start + bfv.FRESH_BYTES] for start in starts]
+
+
+def add_all(uploads: Iterable[Iterable[bfv.Bytes]]) -> bytes:
+    """The sum of the same chunks of several uploads."""
+    totals: list[bfv.Total] = []
+    for chunks in uploads:
+        _add(totals, chunks)
+    return b"".join(total.to_bytes() for total in totals)
+
+
+def _add(totals: list[bfv.Total], chunks: Iterable[bfv.Bytes]) -> None:
+    for place, chunk in enumerate(chunks):
+        if place == len(totals):
+            totals.append(bfv.Total())
+        totals[place].add(chunk)
+
+
+class Intake:
+    """Admits each piece of each member's upload once, and only if it is well formed."""
 
     def __init__(self, members: Collection[str], values: int) -> None:
-        self._values = values
-        self._pieces = piece_count(values)
+        self._values, self._pieces = values, piece_count(values)
         self._received: dict[str, set[int]] = {member: set() for member in members}
-        self._totals: dict[int, list[bfv.Total]] = defaultdict(list)
-        self._finished: dict[int, bytes] = {}
 
     @property
     def missing(self) -> set[str]:
         """The members whose upload is not complete."""
         return {name for name, pieces in self._received.items() if len(pieces) < self._pieces}
 
-    def add(self, member: str, index: int, data: bytes) -> None:
-        """Add one piece. A repeat is ignored, and a refused piece leaves the sum untouched."""
-        size, count = bfv.FRESH_BYTES, len(chunks_in(index, self._values))
+    def admit(self, member: str, index: int, data: bytes) -> bool:
+        """Whether the piece is new."""
+        size = len(chunks_in(index, self._values)) * bfv.FRESH_BYTES
         if member not in self._received:
             raise PeerError("an upload came from outside the cohort")
-        if not count or len(data) != count * size:
-            raise PeerError(f"piece {index} has {len(data)} bytes instead of {count * size}")
+        if not size or len(data) != size:
+            raise PeerError(f"piece {index} has {len(data)} bytes instead of {size}")
         if index in self._received[member]:
-            return
-        chunks = [memoryview(data)[start : start + size] for start in range(0, len(data), size)]
-        for chunk in chunks:
+            return False
+        for chunk in split(data):
             bfv.check_fresh(chunk)
-        totals = self._totals[index]
-        totals += [bfv.Total() for _ in range(count - len(totals))]
-        for total, chunk in zip(totals, chunks, strict=True):
-            total.add(chunk)
         self._received[member].add(index)
-        if all(index in pieces for pieces in self._received.values()):
-            self._finished[index] = b"".join(total.to_bytes() for total in self._totals.pop(index))
+        return True
 
-    def take(self, index: int) -> bytes:
-        """Hand over one piece of the finished sum."""
-        return self._finished.pop(index)
+
+class Adder(Intake):
+    """Adds pieces as they arrive, so that memory does not grow with the cohort."""
+
+    def __init__(self, members: Collection[str], values: int) -> None:
+        super().__init__(members, values)
+        self._totals: dict[int, list[bfv.Total]] = {}
+
+    def add(self, member: str, index: int, data: bytes) -> bytes | None:
+        """Add one piece, and return that piece of the sum if it is now complete."""
+        if not self.admit(member, index, data):
+            return None
+        _add(self._totals.setdefault(index, []), split(data))
+        if not all(index in pieces for pieces in self._received.values()):
+            return None
+        return b"".join(total.to_bytes() for total in self._totals.pop(index))

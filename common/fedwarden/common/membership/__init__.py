@@ -1,0 +1,1 @@
+"""Founding a federation, changing its charter, and bringing the changes to each kit."""

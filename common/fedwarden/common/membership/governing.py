@@ -1,0 +1,129 @@
+"""The admin's side of membership: each change is a new signed charter, published in a bulletin."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes as PublicKey
+
+from fedwarden.common import certificates, documents
+from fedwarden.common.bulletin import Bulletin, Version, render
+from fedwarden.common.charter import Charter
+from fedwarden.common.errors import SetupError
+from fedwarden.common.files import write_private
+from fedwarden.common.kit import BULLETIN, CHARTER, LABEL, Kit, Label
+from fedwarden.common.ledger import amendments
+from fedwarden.common.membership.joining import Request, install
+
+
+def issue(
+    authority: certificates.Authority,
+    charter: Charter,
+    name: str,
+    key: PublicKey,
+    lifetime: timedelta = certificates.LIFETIME,
+) -> str:
+    hosts = charter.coordinator.names if name == "coordinator" else ()
+    return certificates.pem(authority.issue(name, key, hosts=hosts, lifetime=lifetime)).decode()
+
+
+def publish(folder: Path, bulletin: Bulletin) -> None:
+    """Write the bulletin into `folder`, and install it in this federation's kits there."""
+    install(folder / "admin", bulletin)  # First, so that no version is ever signed twice.
+    write_private(folder / BULLETIN, bulletin.to_bytes())
+    for kit in sorted(label.parent for label in folder.glob(f"*/{LABEL}")):
+        label = Label.read(kit)
+        newcomer = not label.admin_key and label.name in bulletin.certificates
+        if label.role != "admin" and (newcomer or label.admin_key == bulletin.admin_key):
+            install(kit, bulletin)
+
+
+class Admin:
+    """Works on the folder that `fedwarden init` wrote. Each change returns what it did, in words.
+
+    Attributes:
+        draft: The tables of the folder's `federation.toml`, which the next change signs.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        if not (folder / "admin").is_dir():
+            raise SetupError(f"{folder} has no admin kit; give the folder that `init` wrote")
+        self._folder, self.kit = folder, Kit.open(folder / "admin", "admin")
+        self._written = documents.read(folder / CHARTER, Charter)
+        self.draft: dict[str, Any] = self._written.model_dump()
+        key = self.kit.key("authority.key", EllipticCurvePrivateKey)  # type: ignore[type-abstract]
+        self._authority = certificates.Authority(self.kit.charter.federation, key)
+        self._issued = dict(self.kit.bulletin.certificates)
+
+    def admit(self, request: Request) -> list[str]:
+        """Add a member, or give an existing one new keys."""
+        members = {member["name"]: member for member in self.draft["members"]}
+        self.draft["members"] = list((members | {request.name: request.member}).values())
+        return self.sign({request.name: request.tls})
+
+    def remove(self, name: str) -> list[str]:
+        if name not in self._written.roster:
+            raise SetupError(f"{name!r} is not on the roster: {', '.join(self._written.roster)}")
+        self.draft["members"] = [m for m in self.draft["members"] if m["name"] != name]
+        return self.sign()
+
+    def renew(self, lifetime: timedelta = certificates.LIFETIME) -> None:
+        """Issue every certificate again, for the same keys."""
+        for name in self._issued:
+            self._issued[name] = issue(
+                self._authority, self.kit.charter, name, self._key(name), lifetime
+            )
+        self._publish()
+
+    def sign(self, newcomers: Mapping[str, PublicKey] | None = None) -> list[str]:
+        old = self.kit.charter
+        tables = self.draft | {"version": old.version + 1}
+        new = documents.validate(tables, Charter, str(self._folder / CHARTER))
+        if not (changes := new.changes_from(old)):
+            self._publish()
+            return []
+        fresh = dict(newcomers or {})
+        if new.coordinator.names != old.coordinator.names:
+            fresh["coordinator"] = self._key("coordinator")
+        self._issued |= {
+            name: issue(self._authority, new, name, key) for name, key in fresh.items()
+        }
+        self._check(old, new)
+        self._issued = {name: self._issued[name] for name in ("coordinator", *new.roster)}
+        if new.changes_from(self._written):  # Otherwise the admin's own comments stay.
+            write_private(self._folder / CHARTER, render(new))
+        key = self.kit.key("admin.key", Ed25519PrivateKey)  # type: ignore[type-abstract]
+        self._publish(Version.of(amendments.sign(new, key)))
+        return changes
+
+    def _check(self, old: Charter, new: Charter) -> None:
+        for field in amendments.PERMANENT:
+            if getattr(old, field) != getattr(new, field):
+                raise SetupError(f"{field} cannot change; restore it from admin/{CHARTER}")
+        for name, member in new.roster.items():
+            if name not in self._issued or member.tls_key != certificates.fingerprint(
+                self._key(name)
+            ):
+                raise SetupError(f"{name} has no certificate; add members with `fedwarden admit`")
+        staying = set(old.members) & set(new.members)
+        if len(staying) < old.quorum:
+            raise SetupError(
+                f"{old.quorum} of the present members must certify the new charter, and only "
+                f"{len(staying)} would stay. Remove members one at a time."
+            )
+
+    def _key(self, name: str) -> PublicKey:
+        return x509.load_pem_x509_certificate(self._issued[name].encode()).public_key()
+
+    def _publish(self, *added: Version) -> None:
+        old = self.kit.bulletin
+        versions = (*old.versions, *added)
+        publish(
+            self._folder,
+            Bulletin(admin_key=old.admin_key, certificates=self._issued, versions=versions),
+        )
+        self.kit = self.kit.reopen()

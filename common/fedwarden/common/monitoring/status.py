@@ -1,0 +1,44 @@
+"""What `fedwarden status` shows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from fedwarden.common import storage
+from fedwarden.common.kit import Kit
+from fedwarden.common.ledger import summary
+from fedwarden.common.monitoring import progress
+from fedwarden.proto.v1 import federation_pb2 as wire
+
+
+def follow(kit: Kit) -> Iterator[dict[str, Any]]:
+    """The status each time that it is asked for. Each ledger entry is verified once."""
+    chain = kit.chain([])
+    while True:
+        chain.extend(storage.read_ledger(kit.state, chain.history.height))
+        notice = progress.read(kit.state)
+        waiting = notice and {
+            "phase": notice.phase,
+            "members": list(notice.members),
+            "seconds_left": notice.seconds_left,
+            "paused": notice.paused,
+        }
+        yield summary.status(chain.history) | {"waiting": waiting}
+
+
+def in_words(state: dict[str, Any]) -> str:
+    lines = [
+        f"{state['state'].replace('_', ' ')}: {state['round']} of {state['rounds']} rounds done"
+    ]
+    if state["waiting"] and state["waiting"]["phase"]:
+        lines.append(summary.awaited(wire.Waiting(**state["waiting"])))
+    elif state["state"] == "running":
+        lines.append("this party is stopped, or out of touch with the coordinator")
+    lines += filter(None, [state["halt_reason"]])
+    for incident in state["incidents"]:
+        labels = ", ".join(map(str, incident["labels"]))
+        found = f"backdoor on label {labels}" if labels else "no backdoor named"
+        outcome = (incident["outcome"] or "open").replace("_", " ")
+        lines.append(f"incident in round {incident['round']}: {found}; {outcome}")
+    if state["suspects"]:
+        lines.append(f"suspects, likeliest first: {', '.join(state['suspects'])}")
+    return "\n".join(lines)
