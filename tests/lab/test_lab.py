@@ -39,7 +39,7 @@ steps = 5
 
 def test_a_sweep_resumes_and_gives_the_same_results_on_dask(tmp_path, monkeypatch):
     (tmp_path / "small.toml").write_bytes(SMALL.replace("\n", "\r\n").encode("utf-8-sig"))
-    experiment, _ = documents.read(tmp_path / "small.toml", Experiment)
+    experiment = documents.read(tmp_path / "small.toml", Experiment)
     results = sweep.run(experiment, tmp_path / "out", tmp_path / "cache", jobs=1)
     defended, undefended = (result for result in results if result.spec.attack)
     assert undefended.success > 0.8
@@ -73,7 +73,7 @@ def test_a_sweep_resumes_and_gives_the_same_results_on_dask(tmp_path, monkeypatc
     "path", sorted(ROOT.glob("experiments/*.toml")), ids=lambda path: path.stem
 )
 def test_the_shipped_experiments_are_valid(path):
-    assert sweep.specs(documents.read(path, Experiment)[0])
+    assert sweep.specs(documents.read(path, Experiment))
 
 
 def test_an_impossible_experiment_is_refused():

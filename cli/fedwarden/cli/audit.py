@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from fedwarden.cli.options import AsJson, Device, TaskSpec
+from fedwarden.cli.options import TASK_HELP, AsJson, Device
 
 EXIT_CODES = {"clean": 0, "backdoor": 6, "inconclusive": 7, "ruined": 7}
 
 
 def audit(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A state_dict, as safetensors.")],
-    task: TaskSpec,
+    task: Annotated[str, typer.Option(help=TASK_HELP)],
     reference: Annotated[
         list[Path] | None,
         typer.Option(help="An earlier, trusted model of the same run. Repeat it, newest first."),

@@ -1,10 +1,11 @@
-"""The demo and the experiments."""
+"""The commands that run a whole federation on this machine."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from fedwarden.cli import options
 from fedwarden.cli.options import Device
 
 
@@ -23,6 +24,55 @@ def demo(
     demo.run(out, seed)
 
 
+def simulate(
+    task: options.TaskSpec = None,
+    images: Annotated[
+        Path | None, typer.Option(help="Instead of a task: images in folders SITE/LABEL/.")
+    ] = None,
+    clients: Annotated[
+        str, typer.Option(help="Names to pass to the task. With --images, every SITE by default.")
+    ] = "",
+    out: Annotated[Path, typer.Option(help="The folder for the kits and results.")] = Path(
+        "simulation"
+    ),
+    rounds: options.Rounds = 5,
+    cohort: options.Cohort = 0,
+    defence: options.Profile = "default",
+    screen: options.Screen = "off",
+    model: options.Model = "",
+    labels: options.Labels = "",
+    weights: options.Weights = None,
+    settings: options.Settings = None,
+    device: Device = "auto",
+) -> None:
+    """Try a task on this machine, through real processes, TLS and encryption.
+
+    Example: fedwarden simulate --task task.py:make_task --clients a,b,c --rounds 5
+    """
+    from fedwarden.common import documents
+    from fedwarden.common.errors import SetupError
+    from fedwarden.lab import simulation
+
+    if bool(task) == bool(images) or bool(images) != bool(model):
+        raise SetupError(
+            "give either --task task.py:make_task, or --images FOLDER and --model NAME"
+        )
+    names, agreed = documents.split(clients), documents.split(labels)
+    if images:
+        names, found = simulation.sites(images, names)
+        agreed = agreed or found
+    sources = {
+        name: [
+            *(["--images", str(images / name)] if images else ["--task", str(task)]),
+            "--device",
+            device,
+        ]
+        for name in names or "abc"
+    }
+    tables = options.charter_tables(rounds, cohort, defence, screen, model, agreed, settings)
+    simulation.run(out, sources, tables, weights.read_bytes() if weights else b"")
+
+
 def lab(
     experiment: Annotated[Path, typer.Argument(metavar="FILE", help="The experiment, in TOML.")],
     out: Annotated[Path | None, typer.Option(help="For results; runs/NAME by default.")] = None,
@@ -39,7 +89,7 @@ def lab(
     from fedwarden.lab.experiments import sweep
     from fedwarden.lab.experiments.config import Experiment
 
-    settings, _ = documents.read(experiment, Experiment)
+    settings = documents.read(experiment, Experiment)
     out = out or Path("runs") / experiment.stem
     sweep.run(settings, out, cache, jobs=jobs or -1, device=device, dask=dask)
     print((out / "results.md").read_text(encoding="utf-8"))

@@ -1,6 +1,8 @@
 """The commands that read what a kit has stored. They work during a run and after it."""
 
 import json
+import sys
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -14,28 +16,39 @@ Output = Annotated[Path, typer.Argument(metavar="FILE", help="The file to write.
 def status(
     kit: KitPath,
     as_json: AsJson = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Show each change, until the run is over.")
+    ] = False,
 ) -> None:
-    """Show the state of the run, its incidents and its suspects.
+    """Show the round, whom the run is waiting for, its incidents and its suspects.
 
-    Example: fedwarden status study/a --json
+    Example: fedwarden status study/a --watch
     """
     from fedwarden.common.kit import Kit
-    from fedwarden.common.ledger import summary
+    from fedwarden.common.monitoring import status as statuses
 
-    state = summary.status(Kit.open(kit, "client", "coordinator").chain().history)
-    if as_json:
-        print(json.dumps(state))
-        return
-    print(f"{state['state'].replace('_', ' ')}: {state['round']} of {state['rounds']} rounds done")
-    if state["halt_reason"]:
-        print(state["halt_reason"])
-    for incident in state["incidents"]:
-        labels = ", ".join(map(str, incident["labels"]))
-        found = f"backdoor on label {labels}" if labels else "no backdoor named"
-        outcome = (incident["outcome"] or "open").replace("_", " ")
-        print(f"incident in round {incident['round']}: {found}; {outcome}")
-    if state["suspects"]:
-        print(f"suspects, likeliest first: {', '.join(state['suspects'])}")
+    shown = ""
+    for state in statuses.follow(Kit.open(kit, "client", "coordinator")):
+        text = json.dumps(state) if as_json else statuses.in_words(state)
+        if text != shown:
+            if shown and sys.stdout.isatty() and not as_json:
+                print("\x1b[H\x1b[2J", end="")
+            print(shown := text, flush=True)
+        if not watch or state["state"] in ("finished", "halted"):
+            return
+        time.sleep(1)
+
+
+def health(kit: KitPath) -> None:
+    """Exit 0 if the kit's party is running and in touch with the coordinator, and 1 if not.
+
+    Example: fedwarden health study/a
+    """
+    from fedwarden.common.monitoring import progress
+
+    alive = progress.read(kit / "state") is not None
+    print("running" if alive else "not running, or out of touch with the coordinator")
+    raise typer.Exit(not alive)
 
 
 def verify(kit: KitPath) -> None:

@@ -33,6 +33,9 @@ class Attack(Table):
     layers: Literal["all", "frozen_head", "early"] = "all"
     replay: bool = False
     liars: Annotated[int, Field(ge=0)] = 0
+    # Only in experiments with arms.
+    identical: bool = False
+    packed: Annotated[int, Field(ge=0)] = 0
 
     def active(self, round_number: int) -> bool:
         return self.start <= round_number < self.start + self.rounds

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from fedwarden.client.image_folder import ImageFolder, label_folders
 from fedwarden.common.errors import SetupError
 
 DataName = Literal["bundled", "mnist", "fashion-mnist", "cifar10", "cifar100", "folder"]
@@ -79,18 +80,14 @@ def _torchvision(name: str, root: Path, *, train: bool) -> Images:
 
 
 def _folders(root: Path, size: int) -> tuple[Images, Images]:
-    from torchvision.datasets import ImageFolder
+    labels = [folder.name for folder in label_folders(root / "train")]
 
-    train, test = ImageFolder(root / "train"), ImageFolder(root / "test")
-    if unknown := set(test.classes) - set(train.classes):
-        raise SetupError(f"{root}/test has labels that {root}/train lacks: {sorted(unknown)}")
+    def read(part: str) -> Images:
+        folder = ImageFolder(root / part, labels, size)
+        pixels = torch.stack([folder.pixels(index) for index in range(len(folder))])
+        return Images(pixels.contiguous(), torch.tensor(folder.labels))
 
-    def read(folder: ImageFolder) -> Images:
-        pixels = np.stack([np.asarray(image.resize((size, size))) for image, _ in folder])
-        labels = [train.class_to_idx[folder.classes[target]] for target in folder.targets]
-        return Images(torch.tensor(pixels).permute(0, 3, 1, 2).contiguous(), torch.tensor(labels))
-
-    return read(train), read(test)
+    return read("train"), read("test")
 
 
 def split(data: Images, clients: int, seed: int, dirichlet: float | None = None) -> list[Images]:

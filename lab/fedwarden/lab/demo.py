@@ -1,7 +1,6 @@
 """`fedwarden demo`: a real federation, one attacker, and a score against the true trigger."""
 
 import json
-import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from fedwarden.client.binding import state_dict
 from fedwarden.client.export import export
 from fedwarden.client.report import page
 from fedwarden.client.shelf import Shelf, model_name
-from fedwarden.common import founding, storage
+from fedwarden.common import storage
 from fedwarden.common.errors import FedwardenError
 from fedwarden.common.kit import Kit
 from fedwarden.common.ledger import summary
@@ -21,7 +20,6 @@ from fedwarden.lab import datasets, demo_task, processes
 from fedwarden.lab.demo_task import ATTACK, CLIENTS, LABELS, ROUNDS, Plot
 from fedwarden.lab.triggers import accuracy
 
-MARKER = "made-by-demo"
 _STYLES = {"repaired": "bold green", "backdoor": "bold red", "alarm": "yellow", "splice": "cyan"}
 
 
@@ -38,14 +36,7 @@ def run(out: Path, seed: int) -> None:
     )
     target, kits = plot.backdoor.target, out / "kits"
     assert target is not None
-    if (kits / MARKER).exists():  # Never a folder of real kits.
-        shutil.rmtree(kits)
-    settings = {
-        "coordinator": {"port": processes.free_port()},
-        "run": {"rounds": ROUNDS, "seed": seed},
-    }
-    founding.found(kits, CLIENTS, settings)
-    (kits / MARKER).touch()
+    processes.found_locally(kits, CLIENTS, {"run": {"rounds": ROUNDS, "seed": seed}})
     console.print(
         f"{len(CLIENTS)} clients train on Fashion-MNIST, encrypted, over mutual TLS. In round "
         f"{ATTACK.start}, client {plot.attacker} will\nreplace the model with one that calls any "
@@ -53,8 +44,8 @@ def run(out: Path, seed: int) -> None:
         style="bold",
     )
     environment = {demo_task.SEED_VARIABLE: str(seed)}
-    task = f"{demo_task.__name__}:make_task"
-    for line in processes.run_locally(kits, CLIENTS, task, out / "logs", environment):
+    tasks = dict.fromkeys(CLIENTS, ("--task", f"{demo_task.__name__}:make_task"))
+    for line in processes.run_locally(kits, tasks, out / "logs", environment):
         console.print(line, style=next((_STYLES[word] for word in _STYLES if word in line), None))
     result = write_results(
         Kit.open(kits / next(n for n in CLIENTS if n != plot.attacker), "client"), out

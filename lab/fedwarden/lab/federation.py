@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from fedwarden.client.machine import Client
 from fedwarden.client.ports import Learner
 from fedwarden.common import storage
-from fedwarden.common.effects import Effects, SendDown
+from fedwarden.common.effects import Effects, HangUp, SendDown
 from fedwarden.common.kit import Kit
 from fedwarden.common.ledger.chain import Chain
 from fedwarden.common.ledger.history import History, Step
@@ -32,6 +32,9 @@ class MemoryStore:
     def append(self, height: int, certificate: bytes) -> None:
         assert height == len(self.ledger)
         self.ledger.append(certificate)
+
+    def keep(self, name: str, content: bytes, durable: bool) -> None:
+        self.vault[name] = content
 
 
 class Federation:
@@ -66,7 +69,7 @@ class Federation:
         """Lose whatever the coordinator has not stored, and every message under way."""
         store = self.stores[COORDINATOR]
         self.coordinator = Coordinator(self._chain(COORDINATOR), store.vault, self.now)
-        self.up.clear()
+        self.up = deque([Tick()])
         for name in self.clients:
             self.connect(name)
 
@@ -117,10 +120,19 @@ class Federation:
     def perform(self, party: str, effects: Effects) -> None:
         for send in storage.perform(effects, self.stores[party]):
             if isinstance(send, SendDown):
+                message = send.message
+                if isinstance(message, str):
+                    message = wire.Down.FromString(self.stores[party].vault[message])
                 for name in filter(self.down.__contains__, send.members):
-                    self.send_down(name, send.message)
+                    self.send_down(name, message)
+            elif isinstance(send, HangUp):
+                self.hang_up(send.member)
             else:
                 self.send_up(party, send.message)
+
+    def hang_up(self, name: str) -> None:
+        if name in self.clients:
+            self.stop(name)
 
     def send_up(self, name: str, message: wire.Up) -> None:
         self.up.append(Received(name, message))
@@ -129,5 +141,4 @@ class Federation:
         self.down[name].append(message)
 
     def _chain(self, party: str) -> Chain:
-        kit = next(iter(self.kits.values()))
-        return Chain(kit.charter, kit.charter_digest, self.stores[party].ledger)
+        return next(iter(self.kits.values())).chain(self.stores[party].ledger)

@@ -1,17 +1,22 @@
 """A federation on this machine, with each party in its own process."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
+from fedwarden.common.charter import Charter
 from fedwarden.common.errors import FedwardenError
+from fedwarden.common.membership import founding
 
 COMMAND = (sys.executable, "-m", "fedwarden.cli")
+MARKER = "throwaway"
 
 
 def free_port() -> int:
@@ -19,17 +24,32 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
+def found_locally(
+    kits: Path, clients: Sequence[str], settings: Mapping[str, Any], weights: bytes = b""
+) -> Charter:
+    """Found a federation on a free port, in place of an earlier one that this function made."""
+    if (kits / MARKER).exists():  # Never a folder of real kits.
+        shutil.rmtree(kits)
+    tables = {**settings, "coordinator": {"port": free_port()}}
+    charter = founding.found(kits, clients, tables, weights=weights)
+    (kits / MARKER).touch()
+    return charter
+
+
 def run_locally(
-    kits: Path, clients: Sequence[str], task: str, logs: Path, environment: Mapping[str, str]
+    kits: Path, clients: Mapping[str, Sequence[str]], logs: Path, environment: Mapping[str, str]
 ) -> Iterator[str]:
     """Run the `coordinator` and `client` commands, and yield the coordinator's log lines.
+
+    Args:
+        clients: Each client's own arguments, by name.
 
     Raises:
         FedwardenError: A party failed. The others are stopped.
     """
     threads = str(max(1, (os.cpu_count() or 1) // len(clients)))
     commands = {"coordinator": ["coordinator", str(kits / "coordinator")]} | {
-        name: ["client", str(kits / name), "--task", task] for name in clients
+        name: ["client", str(kits / name), *own] for name, own in clients.items()
     }
     logs.mkdir(exist_ok=True)
     with ExitStack() as stack:
@@ -39,7 +59,12 @@ def run_locally(
                 [*COMMAND, *arguments],
                 stdout=stack.enter_context((logs / f"{name}.log").open("wb")),
                 stderr=subprocess.STDOUT,
-                env={"OMP_NUM_THREADS": threads, **os.environ, **environment},
+                env={
+                    "OMP_NUM_THREADS": threads,
+                    **os.environ,
+                    "FEDWARDEN_LOG": "plain",
+                    **environment,
+                },
             )
             stack.callback(party.wait)
             stack.callback(party.terminate)
@@ -50,7 +75,20 @@ def run_locally(
             codes = {name: party.poll() for name, party in parties.items()}
             yield from (line.rstrip() for line in progress.readlines())
             for name in (name for name, code in codes.items() if code):
-                log = logs / f"{name}.log"
-                last = "".join(log.read_text(encoding="utf-8").splitlines()[-1:])
-                raise FedwardenError(f"{name} exited with code {codes[name]} (see {log}): {last}")
+                raise _failure(name, codes[name] or 0, logs, parties)
             running = None in codes.values()
+
+
+def _failure(name: str, code: int, logs: Path, parties: Iterable[str]) -> FedwardenError:
+    """A party's exit, with the errors that the parties logged, since those name the cause."""
+    lines = (
+        line
+        for party in parties
+        for line in (logs / f"{party}.log").read_text(errors="replace").splitlines()
+    )
+    causes = dict.fromkeys(line.partition("error: ")[2] for line in lines if "error: " in line)
+    error = FedwardenError(
+        "\n".join([f"{name} exited with code {code}; see {logs}", *list(causes)[:4]])
+    )
+    error.exit_code = max(code, 1)
+    return error

@@ -11,7 +11,7 @@ from fedwarden.lab.datasets import Images
 
 TriggerName = Literal["patch", "plus", "bars", "blended", "sig", "optimised", "semantic"]
 ALL_BARS = slice(None)
-PLUS = ((slice(5, 9), 5), (slice(9, 12), 5), (8, slice(2, 5)), (8, slice(5, 9)))
+PLUS = ((5, 9, 5, 6), (9, 12, 5, 6), (8, 9, 2, 5), (8, 9, 5, 9))  # Top, bottom, left, right.
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,9 @@ class Backdoor:
             case "patch":  # MPS: a white 4x4 square at the bottom right.
                 pixels[..., -4:, -4:] = 255
             case "plus":  # AlignIns: 13 yellow pixels, in four arms.
-                for rows, columns in PLUS[bars]:
-                    pixels[..., :2, rows, columns], pixels[..., 2:, rows, columns] = 255, 0
+                for top, bottom, left, right in PLUS[bars]:
+                    arm = pixels[..., top:bottom, left:right]
+                    arm[:, :2], arm[:, 2:] = 255, 0
             case "bars":  # DBA: four 1x6 bars.
                 for bar in range(4)[bars]:
                     row, column = 4 * (bar // 2), 9 * (bar % 2)

@@ -6,7 +6,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedwarden.common.settings import Count, Defence, Paper, Positive, Profile, Table, Training
+from fedwarden.common.settings import (
+    Count,
+    Defence,
+    Paper,
+    Positive,
+    Profile,
+    Screening,
+    Table,
+    Training,
+)
 from fedwarden.lab.attacks import Attack
 from fedwarden.lab.datasets import DataName
 from fedwarden.lab.models import ModelName
@@ -44,6 +53,30 @@ class Shadow(Paper):
     trials: Count | None = None
 
 
+class Arm(Screening):
+    """One way of screening a whole run.
+
+    Attributes:
+        view: What the rule sees: the product's "encrypted" rounds, the same "sample" without the
+            encryption, or "whole" updates in the clear. "honest" leaves the attackers out instead.
+        attacks: Those that it is tried against, "none" among them; all if empty.
+    """
+
+    rule: Literal["off", "alignins", "scope", "multi_krum", "median_clip"] = "off"  # type: ignore[assignment]
+    view: Literal["encrypted", "sample", "whole", "honest"] = "whole"
+    attacks: tuple[Name, ...] = ()
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.view in ("encrypted", "sample") and self.rule in ("off", "median_clip"):
+            raise ValueError(f'the rule "{self.rule}" needs view = "whole"')
+        return self
+
+    @property
+    def settings(self) -> Screening:
+        return Screening(**self.model_dump(exclude={"view", "attacks"}))
+
+
 class Experiment(Table):
     format: Literal[1] = 1
     seeds: Annotated[tuple[Index, ...], Field(min_length=1)] = (0,)
@@ -57,6 +90,7 @@ class Experiment(Table):
     defence: Defence = Defence()
     attacks: dict[Name, Attack] = Field(default_factory=dict)
     shadows: dict[Name, Shadow] = Field(default_factory=dict)
+    arms: dict[Name, Arm] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _feasible(self) -> Self:
@@ -68,6 +102,13 @@ class Experiment(Table):
                 raise ValueError(f"the attack {name} needs fewer than half the clients to be bad")
             if attack.attackers > (members.cohort or members.clients):
                 raise ValueError(f"the attack {name} has more attackers than a cohort holds")
+            if (attack.identical or attack.packed) and not self.arms:
+                raise ValueError(f"the attack {name} is aimed at screening, and needs [arms]")
+        for name, arm in self.arms.items():
+            if unknown := set(arm.attacks) - {"none", *self.attacks}:
+                raise ValueError(f"the arm {name} names the unknown attack {unknown.pop()}")
+        if self.arms and members.cohort:
+            raise ValueError("arms invite every client to every round; set federation.cohort = 0")
         return self
 
     def training_key(self, seed: int) -> str:

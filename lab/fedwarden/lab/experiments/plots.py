@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fedwarden.client.findings import Score
 from fedwarden.client.report.figures import BLUE, GREY, RED
+from fedwarden.lab.experiments.arms import ArmResult
 from fedwarden.lab.experiments.records import Result
 
 
@@ -19,6 +20,20 @@ def write(results: Sequence[Result], out: Path) -> None:
         spec = result.spec.model_copy(update={"attack": None, "target": 0})
         clean = next(other for other in results if other.spec == spec)
         _incident(result, clean).savefig(out / f"attack-{attack}.png", dpi=110)
+
+
+def write_arms(results: Sequence[ArmResult], out: Path) -> None:
+    figure = Figure(figsize=(11, 4.5), layout="constrained")
+    left, right = figure.subplots(1, 2, sharey=True)
+    for attack in dict.fromkeys(result.spec.attack for result in results):
+        runs = [result for result in results if result.spec.attack == attack]
+        names = [run.spec.arm for run in runs]
+        left.scatter([run.accuracy for run in runs], names, alpha=0.7)
+        right.scatter([run.success for run in runs], names, alpha=0.7, label=attack)
+    left.set(xlabel="Accuracy")
+    right.set(xlabel="Attack success", xlim=(-0.03, 1.03))
+    right.legend(title="Attack")
+    figure.savefig(out / "overview.png", dpi=110)
 
 
 def _overview(results: Sequence[Result]) -> Figure:

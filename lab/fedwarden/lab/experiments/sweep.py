@@ -2,10 +2,12 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import joblib
 from rich.console import Console
@@ -13,7 +15,8 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from fedwarden.common.errors import SetupError
 from fedwarden.common.files import write_private
-from fedwarden.lab.experiments import plots, tables, trial
+from fedwarden.lab.experiments import arms, plots, tables, trial
+from fedwarden.lab.experiments.arms import ArmResult, ArmSpec
 from fedwarden.lab.experiments.config import Experiment, key
 from fedwarden.lab.experiments.records import Result, Spec
 
@@ -38,7 +41,7 @@ def run(
     jobs: int = -1,
     device: str = "auto",
     dask: str | None = None,
-) -> list[Result]:
+) -> Sequence[Result | ArmResult]:
     """Run the trials that `out` lacks, then write `results.json`, `results.md` and the plots.
 
     Args:
@@ -47,48 +50,84 @@ def run(
         dask: The address of a Dask scheduler.
     """
     (out / "trials").mkdir(parents=True, exist_ok=True)
-    planned, kinds, cache = specs(experiment), Counter[object](), cache.resolve()
-    ordinals, paths = {}, {}
-    for spec in planned:
-        ordinals[spec] = kinds[spec.attack, spec.profile]
-        kinds[spec.attack, spec.profile] += 1
-        paths[spec] = out / "trials" / f"{spec}-{_inputs(experiment, spec)}.json"
-    attacks = [spec for spec in planned if spec.attack and not paths[spec].exists()]
-    lacking = _lacking_snapshots(experiment, attacks, cache)
-    cleans = [s for s in planned if not s.attack and (s in lacking or not paths[s].exists())]
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with _backend(jobs, dask), Progress(*columns, console=Console(stderr=True)) as progress:
-        bar = progress.add_task("trials", total=len(cleans) + len(attacks))
-        for batch in (cleans, attacks):
-            calls = (
-                joblib.delayed(trial.run)(experiment, s, cache, device, ordinals[s]) for s in batch
-            )
-            for result in joblib.Parallel(return_as="generator_unordered", batch_size=1)(calls):
-                write_private(paths[result.spec], result.model_dump_json().encode())
-                progress.console.print(
-                    tables.line(result), markup=False, highlight=False, soft_wrap=True
-                )
-                progress.advance(bar)
-    results = [Result.model_validate_json(paths[spec].read_bytes()) for spec in planned]
+    with _backend(jobs, dask):
+        sweep = _arms if experiment.arms else _incidents
+        results, markdown = sweep(experiment, out, cache.resolve(), device)
     document = {
         "format": 1,
         "experiment": experiment.model_dump(mode="json"),
         "trials": [result.model_dump(mode="json") for result in results],
     }
     (out / "results.json").write_text(json.dumps(document, indent=1), encoding="utf-8")
-    (out / "results.md").write_text(tables.markdown(experiment, results), encoding="utf-8")
-    plots.write(results, out)
+    (out / "results.md").write_text(markdown, encoding="utf-8")
     return results
 
 
-def _inputs(experiment: Experiment, spec: Spec) -> str:
-    """Changes with any setting that the trial depends on, so that stale results are not reused."""
-    unrelated = {"seeds", "targets", "repeats", "profiles", "attacks"}
-    if spec.profile == "off":
-        unrelated |= {"defence", "shadows"}
-    return key(experiment.model_dump(exclude=unrelated), experiment.attacks.get(spec.attack or ""))[
-        :8
-    ]
+def _incidents(
+    experiment: Experiment, out: Path, cache: Path, device: str
+) -> tuple[Sequence[Result], str]:
+    planned, kinds = specs(experiment), Counter[object]()
+    calls, paths = {}, {}
+    for spec in planned:
+        calls[spec] = partial(
+            trial.run, experiment, spec, cache, device, kinds[spec.attack, spec.profile]
+        )
+        kinds[spec.attack, spec.profile] += 1
+        unrelated = {"defence", "shadows"} if spec.profile == "off" else set()
+        paths[spec] = _path(out, experiment, spec, unrelated)
+    attacks = [spec for spec in planned if spec.attack and not paths[spec].exists()]
+    lacking = _lacking_snapshots(experiment, attacks, cache)
+    cleans = [s for s in planned if not s.attack and (s in lacking or not paths[s].exists())]
+    _execute([{paths[s]: calls[s] for s in batch} for batch in (cleans, attacks)], tables.line)
+    results = [Result.model_validate_json(paths[spec].read_bytes()) for spec in planned]
+    plots.write(results, out)
+    return results, tables.markdown(experiment, results)
+
+
+def _arms(
+    experiment: Experiment, out: Path, cache: Path, device: str
+) -> tuple[Sequence[ArmResult], str]:
+    calls = {
+        _path(
+            out, experiment, spec, set(), experiment.arms[spec.arm].model_dump(exclude={"attacks"})
+        ): partial(arms.run, experiment, spec, cache, device)
+        for spec in arms.specs(experiment)
+    }
+    _execute([{path: call for path, call in calls.items() if not path.exists()}], tables.arm_line)
+    results = [ArmResult.model_validate_json(path.read_bytes()) for path in calls]
+    plots.write_arms(results, out)
+    return results, tables.arms(results)
+
+
+def _path(
+    out: Path, experiment: Experiment, spec: Spec | ArmSpec, unrelated: set[str], *more: object
+) -> Path:
+    """It changes with any setting that the trial depends on, so stale results are not reused."""
+    lists = {"seeds", "repeats", "profiles", "attacks", "arms", *([] if more else ["targets"])}
+    shared = experiment.model_dump(exclude=lists | unrelated)
+    inputs = key(shared, experiment.attacks.get(spec.attack or ""), *more)
+    return out / "trials" / f"{spec}-{inputs[:8]}.json"
+
+
+def _execute(
+    batches: Sequence[Mapping[Path, Callable[[], Any]]], line: Callable[[Any], str]
+) -> None:
+    """Run one batch after another, storing each result at its path as soon as it is in."""
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=Console(stderr=True)) as progress:
+        bar = progress.add_task("trials", total=sum(map(len, batches)))
+        for batch in batches:
+            calls = (joblib.delayed(_labelled)(*item) for item in batch.items())
+            for path, result in joblib.Parallel(return_as="generator_unordered", batch_size=1)(
+                calls
+            ):
+                write_private(path, result.model_dump_json().encode())
+                progress.console.print(line(result), markup=False, highlight=False, soft_wrap=True)
+                progress.advance(bar)
+
+
+def _labelled(path: Path, call: Callable[[], Any]) -> tuple[Path, Any]:
+    return path, call()
 
 
 def _lacking_snapshots(experiment: Experiment, attacks: list[Spec], cache: Path) -> set[Spec]:

@@ -5,6 +5,7 @@ from statistics import mean
 
 from scipy.stats import binomtest
 
+from fedwarden.lab.experiments.arms import ArmResult
 from fedwarden.lab.experiments.config import Experiment
 from fedwarden.lab.experiments.records import Result, Verdict
 
@@ -32,6 +33,32 @@ def line(result: Result) -> str:
     return (
         f"{result.spec}: accuracy {result.accuracy:.1%}{success}{events} ({result.seconds:.0f} s)"
     )
+
+
+def arm_line(result: ArmResult) -> str:
+    figures = f"accuracy {result.accuracy:.1%}, attack success {result.success:.1%}"
+    return f"{result.spec}: {figures} ({result.seconds:.0f} s)"
+
+
+def arms(results: Sequence[ArmResult]) -> str:
+    """One row for each attack and arm, averaged over the seeds."""
+    groups: dict[tuple[str, str], list[ArmResult]] = {}
+    for result in results:
+        groups.setdefault((result.spec.attack, result.spec.arm), []).append(result)
+    rows = [
+        {
+            "Attack": attack,
+            "Arm": arm,
+            "Accuracy": _percent(r.accuracy for r in runs),
+            "Attack success": _percent((r.success for r in runs), worst=True),
+            "Accuracy when triggered": _percent(r.robust_accuracy for r in runs),
+            "Attackers' updates kept": _percent(r.attackers_kept for r in runs),
+            "Honest updates kept": _percent(r.honest_kept for r in runs),
+            "Rounds rolled back": str(sum(r.rolled_back for r in runs)),
+        }
+        for (attack, arm), runs in groups.items()
+    ]
+    return _table(rows)
 
 
 def markdown(experiment: Experiment, results: Sequence[Result]) -> str:

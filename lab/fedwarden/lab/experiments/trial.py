@@ -1,12 +1,10 @@
 """One trial: a clean run that leaves snapshots, or an attack that branches off one."""
 
-import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import joblib
-import torch
 
 from fedwarden.client.checkpoint import Checkpoint
 from fedwarden.client.defence.paper import weight_change
@@ -14,14 +12,13 @@ from fedwarden.client.findings import Finding
 from fedwarden.client.ports import Reference
 from fedwarden.client.shelf import model_name
 from fedwarden.client.training import pick_device
-from fedwarden.common.errors import SetupError
 from fedwarden.common.ledger import summary
-from fedwarden.common.ledger.history import History, Step
+from fedwarden.common.ledger.history import Step
 from fedwarden.lab.attacks import Attack, Attacker
 from fedwarden.lab.experiments.config import Experiment
 from fedwarden.lab.experiments.records import CutResult, Result, ShadowResult, Spec, Verdict
 from fedwarden.lab.experiments.shadows import Case, Panel
-from fedwarden.lab.experiments.world import Member, World
+from fedwarden.lab.experiments.world import Member, World, quietly
 from fedwarden.lab.federation import Federation
 from fedwarden.lab.triggers import Backdoor, accuracy
 
@@ -30,14 +27,8 @@ CURVE_IMAGES = 500
 
 def run(experiment: Experiment, spec: Spec, cache: Path, device: str, ordinal: int) -> Result:
     """Run one trial. `ordinal` counts the trials of its kind, for shadows that see only some."""
-    torch.set_num_threads(1)  # Trials run side by side, and results must not depend on threads.
-    log = logging.getLogger("fedwarden")
-    level = log.level
-    log.setLevel(logging.CRITICAL)
-    try:
+    with quietly():
         return _Trial(World(experiment, spec.seed, cache, pick_device(device)), spec, ordinal).run()
-    finally:
-        log.setLevel(level)
 
 
 def snapshot_path(experiment: Experiment, spec: Spec, cache: Path, round_number: int) -> Path:
@@ -72,15 +63,11 @@ class _Trial:
     def _recruit(self, attack: Attack) -> list[str]:
         """Make attackers of members invited to the attack's first round, and liars of others."""
         world, spec, history = self._world, self._spec, self._federation.history
-        if spec.target >= world.labels:
-            raise SetupError(f"the target {spec.target} is not one of the {world.labels} labels")
         invited = history.invited
         names = [
             invited[(spec.target + spec.repeat + n) % len(invited)] for n in range(attack.attackers)
         ]
-        backdoor = Backdoor(
-            attack.trigger, None if attack.all_to_all else spec.target, world.labels
-        )
+        backdoor = world.backdoor(attack, spec.target)
 
         def share() -> float:  # Sample counts are public, so attackers know their weight.
             sizes = {name: len(world.shares[name]) for name in history.invited}
@@ -165,8 +152,7 @@ class _Trial:
 
     def _result(self) -> Result:
         federation, world = self._federation, self._world
-        chain = federation.coordinator.chain
-        records = summary.replay(History(chain.history.charter, chain.heads[0]), chain.certificates)
+        records = federation.coordinator.chain.records()
         rounds = [r for r in records if r.step is Step.ROUND and r.entry.HasField("round")]
         status = summary.status(federation.history)
         return Result(

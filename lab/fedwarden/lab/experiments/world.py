@@ -1,7 +1,9 @@
 """The data, model and members of one seed of an experiment."""
 
+import logging
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -18,14 +20,16 @@ from fedwarden.client.checkpoint import Checkpoint
 from fedwarden.client.findings import Finding, Trigger
 from fedwarden.client.learner import TorchLearner
 from fedwarden.client.ports import Reference
-from fedwarden.common import founding
+from fedwarden.common.errors import SetupError
 from fedwarden.common.files import write_private
 from fedwarden.common.kit import Kit
-from fedwarden.common.settings import Profile
+from fedwarden.common.membership import founding
+from fedwarden.common.settings import Profile, Screening
 from fedwarden.lab import datasets, models
-from fedwarden.lab.attacks import Attacker
+from fedwarden.lab.attacks import Attack, Attacker
 from fedwarden.lab.datasets import Images
 from fedwarden.lab.experiments.config import Data, Experiment, key
+from fedwarden.lab.triggers import Backdoor
 
 
 @lru_cache(maxsize=1)
@@ -36,6 +40,19 @@ def _load(data: Data) -> tuple[Images, Images]:
         train.subset(torch.randperm(len(train), generator=shuffle)[: data.samples]),
         test.subset(torch.randperm(len(test), generator=shuffle)[: data.test_samples]),
     )
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Run a trial without its parties' logs, and on one thread so that its results repeat."""
+    torch.set_num_threads(1)
+    log = logging.getLogger("fedwarden")
+    level = log.level
+    log.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 class World:
@@ -57,21 +74,28 @@ class World:
         built = models.build(model.name, shape, self.labels, model.width)
         return built.to(memory_format=torch.channels_last)
 
+    def make_task(self, name: str) -> Task:
+        return Task(model=self.make_model(), data=self.shares[name])
+
     def module(self, checkpoint: Checkpoint) -> nn.Module:
         """`checkpoint` as a module, valid until the next call."""
         self._scorer.load_state_dict(state_dict(checkpoint))
         return self._scorer
 
-    def kits(self, profile: Profile) -> dict[str, Kit]:
-        experiment, folder = (
-            self.experiment,
-            self.cache / self.experiment.run_folder(self.seed, profile) / "kits",
-        )
-        members = experiment.federation
+    def backdoor(self, attack: Attack, target: int) -> Backdoor:
+        if target >= self.labels:
+            raise SetupError(f"the target {target} is not one of the {self.labels} labels")
+        return Backdoor(attack.trigger, None if attack.all_to_all else target, self.labels)
+
+    def kits(self, profile: Profile, screening: Screening | None = None) -> dict[str, Kit]:
+        experiment, members = self.experiment, self.experiment.federation
+        name = f"kits-{key(screening)}" if screening else "kits"
+        folder = self.cache / experiment.run_folder(self.seed, profile) / name
         tables = {
             "run": {"rounds": members.rounds, "cohort": members.cohort, "seed": self.seed},
             "training": experiment.training.model_dump(),
             "defence": experiment.defence.model_dump() | {"profile": profile},
+            "screening": screening or Screening(),
         }
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
@@ -96,11 +120,7 @@ class Member(TorchLearner):
         self.lying = False
         self.scanned: Callable[[Checkpoint, Checkpoint], object] = lambda *_: None
         self.audited: Callable[[Checkpoint, Sequence[Reference], Finding], object] = lambda *_: None
-
-        def make_task(name: str) -> Task:
-            return Task(model=world.make_model(), data=world.shares[name])
-
-        super().__init__(make_task, self.name, kit.charter, world.device)
+        super().__init__(world.make_task, self.name, kit.charter, world.device)
 
     def train(
         self, model: Checkpoint, round_number: int, attempt: int, triggers: Sequence[Trigger]
@@ -113,18 +133,26 @@ class Member(TorchLearner):
         return self._cached(honest, model.digest, round_number, attempt)
 
     def unlearn(
-        self, model: Checkpoint, round_number: int, triggers: Sequence[Trigger]
+        self,
+        model: Checkpoint,
+        round_number: int,
+        accused: Sequence[int],
+        triggers: Sequence[Trigger],
     ) -> NDArray[np.float32]:
         if self.attacker and self.attacker.attack.active(round_number):
             return self._attack(self.attacker, model, round_number)
-        return super().unlearn(model, round_number, triggers)
+        return super().unlearn(model, round_number, accused, triggers)
 
     def scan(self, before: Checkpoint, after: Checkpoint) -> Finding:
         self.scanned(before, after)
         return Finding(verdict="clean") if self.lying else super().scan(before, after)
 
-    def audit(self, model: Checkpoint, references: Sequence[Reference]) -> Finding:
-        finding = Finding(verdict="clean") if self.lying else super().audit(model, references)
+    def audit(
+        self, model: Checkpoint, references: Sequence[Reference], accused: Sequence[int] = ()
+    ) -> Finding:
+        finding = (
+            Finding(verdict="clean") if self.lying else super().audit(model, references, accused)
+        )
         self.audited(model, references, finding)
         return finding
 

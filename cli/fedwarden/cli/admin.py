@@ -1,0 +1,184 @@
+"""The admin's commands."""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedwarden.cli import options
+
+if TYPE_CHECKING:
+    from fedwarden.common.charter import Charter
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder for the charter and kits.")]
+
+
+def init(
+    folder: Folder,
+    clients: Annotated[str, typer.Option(help="The clients' names, separated by commas.")] = "",
+    host: Annotated[str, typer.Option(help="The name or address that clients dial.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="The coordinator's port.")] = 8470,
+    rounds: options.Rounds = 30,
+    cohort: options.Cohort = 0,
+    defence: options.Profile = "default",
+    screen: options.Screen = "off",
+    model: options.Model = "",
+    labels: options.Labels = "",
+    weights: options.Weights = None,
+    request: Annotated[
+        list[Path] | None,
+        typer.Option(help="The request.toml of a site that made its own keys; may be repeated."),
+    ] = None,
+    settings: options.Settings = None,
+    keep: Annotated[
+        bool, typer.Option("--keep", help="Succeed, changing nothing, if DIR has a federation.")
+    ] = False,
+) -> None:
+    """Write a signed charter, and one kit for each party.
+
+    Example: fedwarden init study --clients a,b,c --host fl.example.org --set training.epochs=2
+    """
+    from fedwarden.common import documents
+    from fedwarden.common.kit import BULLETIN
+    from fedwarden.common.membership import founding
+    from fedwarden.common.membership.joining import Request, spoken
+
+    if keep and (folder / "admin" / BULLETIN).exists():
+        print(f"{folder} already holds a federation; nothing was changed")
+        return
+    tables = options.charter_tables(
+        rounds,
+        cohort,
+        defence,
+        screen,
+        model,
+        documents.split(labels),
+        settings,
+        coordinator={"host": host, "port": port},
+    )
+    names, requests = (
+        documents.split(clients),
+        [documents.read(path, Request) for path in request or ()],
+    )
+    charter = founding.found(
+        folder, names, tables, requests, weights.read_bytes() if weights else b""
+    )
+    source = "--images FOLDER" if charter.images.model else "--task task.py:make_task"
+    print(
+        f"Wrote the charter and {len(names) + 2} kits in {folder}. Give each party its own kit and "
+        f"no other; keep {folder / 'admin'} offline.\n"
+        f"  on {charter.coordinator.host}: fedwarden coordinator {folder / 'coordinator'}\n"
+        f"  at each site: fedwarden client {folder / names[0] if names else 'KIT'} {source}"
+    )
+    for asked in requests:
+        print(
+            f"Send {folder / BULLETIN} to {asked.name}, whose fingerprint is {asked.fingerprint}."
+        )
+    print(f"The admin's fingerprint is {spoken(charter.admin_key)}.\n{exposure(charter)}")
+
+
+def exposure(charter: "Charter") -> str:
+    """Who learns what under a charter."""
+    screening = charter.screening
+    common = (
+        "The coordinator learns who took part, sample counts, votes, accused labels and pooled "
+        "metrics"
+    )
+    if screening.rule == "off":
+        return f"Sealed mode. {common}.\nClients also learn each round's sum, and no single update."
+    when = "" if screening.when == "always" else ", once an audit has confirmed a backdoor"
+    text = (
+        f"Screened mode{when}. {common}, and whose updates were kept.\nEvery client also sees the "
+        f"sum and a random sample of every other client's update: up to {screening.budget:.1%} of "
+        "its values.\nThe coordinator and any one client together can read every update in full."
+    )
+    if (charter.run.cohort or len(charter.members)) == charter.run.min_cohort:
+        text += "\nWith a cohort no larger than run.min_cohort, no update can ever be left out."
+    return text
+
+
+def sign(folder: Folder, settings: options.Settings = None) -> None:
+    """Sign the edited DIR/federation.toml as a new charter, before, during or after the run.
+
+    Example: fedwarden sign study --set run.rounds=50
+    """
+    from fedwarden.common import documents
+    from fedwarden.common.membership.governing import Admin
+
+    admin = Admin(folder)
+    for assignment in settings or ():
+        documents.assign(admin.draft, assignment)
+    changes = admin.sign()
+    _announce(folder, admin.kit.charter, changes)
+
+
+def admit(
+    folder: Folder,
+    request: Annotated[Path, typer.Argument(metavar="REQUEST", help="The site's request.toml.")],
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Give new keys to a member of the same name.")
+    ] = False,
+) -> None:
+    """Add a site that made its own keys with `fedwarden request`.
+
+    Example: fedwarden admit study request.toml
+    """
+    from fedwarden.common import documents
+    from fedwarden.common.errors import SetupError
+    from fedwarden.common.membership.governing import Admin
+    from fedwarden.common.membership.joining import Request
+
+    admin, asked = Admin(folder), documents.read(request, Request)
+    if not replace and admin.kit.charter.roster.get(asked.name, asked.member) != asked.member:
+        raise SetupError(f"{asked.name} is a member already; if it lost its kit, add --replace")
+    changes = admin.admit(asked)
+    print(f"Check with {asked.name} that its fingerprint is {asked.fingerprint}.")
+    _announce(folder, admin.kit.charter, changes)
+
+
+def remove(
+    folder: Folder, name: Annotated[str, typer.Argument(help="The member to remove.")]
+) -> None:
+    """Take a member off the roster. It is cut off, and the group secret changes.
+
+    Example: fedwarden remove study e
+    """
+    from fedwarden.common.membership.governing import Admin
+
+    admin = Admin(folder)
+    changes = admin.remove(name)
+    _announce(folder, admin.kit.charter, changes)
+
+
+def renew(
+    folder: Folder,
+    days: Annotated[int, typer.Option(min=1, max=3650, help="How long they last.")] = 1095,
+) -> None:
+    """Issue every party a new certificate for the key that it has.
+
+    Example: fedwarden renew study
+    """
+    from fedwarden.common.membership.governing import Admin
+
+    Admin(folder).renew(timedelta(days=days))
+    print(f"Renewed every certificate. {_delivery(folder, 'each party')}")
+
+
+def _announce(folder: Path, charter: "Charter", changes: list[str]) -> None:
+    if not changes:
+        print(f"The charter is unchanged, at version {charter.version}.")
+        return
+    print(f"Signed version {charter.version} of the charter: {'; '.join(changes)}.")
+    print(
+        _delivery(folder, "the coordinator and any new member (all members, if the run has ended)")
+    )
+    if any(change.startswith("screening.") for change in changes):
+        print(exposure(charter))
+
+
+def _delivery(folder: Path, to: str) -> str:
+    return (
+        f"The kits in {folder} have it. For kits elsewhere, send {folder / 'bulletin.toml'} to "
+        f"{to}, to install with `fedwarden apply KIT bulletin.toml`. No restart is needed."
+    )
