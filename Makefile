@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint proto
+.PHONY: install demo test lint bench schedules fuzz chaos hosts proto
 
 install: .venv/installed
 
@@ -21,6 +21,19 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python benchmarks/run.py $(ONLY)
+
+schedules: install
+	cd tests && ../$(BIN)/python -m stress.schedules 10000
+
+fuzz: install
+	cd tests && OMP_NUM_THREADS=1 ../$(BIN)/python -m stress.fuzz 100000
+
+# These two make network namespaces of their own, and need no root.
+chaos hosts: install
+	cd tests && unshare --map-root-user --net --mount ../$(BIN)/python -m stress.$@
 
 proto: install
 	PATH="$(BIN):$$PATH" python -m grpc_tools.protoc -Iproto --python_out=proto --mypy_out=proto \

@@ -1,0 +1,83 @@
+"""Whole rounds between real processes: transport, votes, ledger and checkpoints included."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+import peers
+import shapes
+
+from fedwarden.common.kit import Kit
+from fedwarden.lab.processes import found_locally
+
+MAX_PROCESSES = 5
+
+
+def federation(sizes, clients, rounds, **settings):
+    """Each process's rows, the coordinator's first."""
+    names = [f"c{number}" for number in range(clients)]
+    groups = [[], *(names[first::MAX_PROCESSES] for first in range(min(clients, MAX_PROCESSES)))]
+    patient = {"join": 3600, "linger": 3600, "reconnect": 600, "straggler": 3600}
+    tables = {"run": {"rounds": rounds}, "defence": {"audit": False}, "deadlines": patient}
+    with tempfile.TemporaryDirectory() as folder:
+        found_locally(Path(folder), names, tables | settings)
+        command = [sys.executable, Path(__file__).with_name("party.py"), folder, json.dumps(sizes)]
+        parties = [subprocess.Popen([*command, *group], stdout=subprocess.PIPE) for group in groups]
+        rows = [list(map(json.loads, party.communicate()[0].splitlines())) for party in parties]
+        history = Kit.open(Path(folder, names[-1]), "client").chain().history
+    assert not any(party.returncode for party in parties)
+    assert (history.step.value, history.model.round) == ("finished", rounds)
+    return rows
+
+
+def per_round(rows, key):
+    """The median over the rounds after the first, which holds the start-up."""
+    return median(after[key] - before[key] for before, after in pairwise(rows))
+
+
+def cpu(parties):
+    return sum(per_round(rows, "cpu") for rows in parties)
+
+
+def main():
+    empty = federation([10], 5, 30)
+    print(
+        f"An empty round, 5 clients: {per_round(empty[0], 'wall'):.3f} s, {cpu(empty):.3f} s of CPU"
+    )
+    print(
+        "\n| Values | Clients | CPU a round | Its cryptography alone | Coordinator's peak | A client's |"
+    )
+    print("|---" * 6 + "|")
+    million = shapes.sizes("1M")
+    for factor, clients, rounds in ((1, 5, 5), (10, 5, 3), (1, 20, 3), (1, 100, 2), (100, 3, 2)):
+        sizes = [factor * size for size in million]
+        parties, alone = (
+            federation(sizes, clients, rounds),
+            peers.one_round("fedwarden", sizes, clients),
+        )
+        client = f"{parties[1][-1]['peak']} MiB" if clients <= MAX_PROCESSES else "-"
+        print(
+            f"| {sum(sizes) / 1e6:.0f}M | {clients} | {cpu(parties):.2f} s | {alone['cpu']:.2f} s | "
+            f"{parties[0][-1]['peak']} MiB | {client} |",
+            flush=True,
+        )
+
+
+def screening():
+    sizes = [10 * size for size in shapes.sizes("1M")]
+    sealed, screened = (
+        cpu(federation(sizes, 20, 2, screening={"rule": rule})) for rule in ("off", "alignins")
+    )
+    print(f"20 clients, 10M values: {sealed:.1f} s of CPU sealed and {screened:.1f} s screened")
+
+
+def memory():
+    coordinator, client, *_ = federation([size // 4 for size in shapes.sizes("1M")], 3, 200)
+    for name, rows in (("The coordinator", coordinator), ("A client", client)):
+        print(
+            f"{name}: {rows[19]['now']} MiB after round 20, {rows[199]['now']} MiB after round 200"
+        )

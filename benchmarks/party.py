@@ -1,0 +1,84 @@
+"""A coordinator, or several clients, over real gRPC and TLS, with training left out.
+
+It prints its wall time, CPU time and memory at the end of each round.
+"""
+
+import asyncio
+import json
+import sys
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from fedwarden.client import runner
+from fedwarden.client.checkpoint import Checkpoint
+from fedwarden.client.defence import step_scan
+from fedwarden.client.layout import Layout, Slot
+from fedwarden.client.ports import Quality
+from fedwarden.common.kit import Kit
+from fedwarden.common.monitoring.monitor import Observer
+from fedwarden.server.service import serve
+
+
+class Meter(Observer):
+    def certified(self, history, rounds):
+        if rounds:
+            status = dict(
+                line.split(":") for line in Path("/proc/self/status").read_text().splitlines()
+            )
+            now, peak = (int(status[key].split()[0]) >> 10 for key in ("VmRSS", "VmHWM"))
+            row = {"wall": time.monotonic(), "cpu": time.process_time(), "now": now, "peak": peak}
+            print(json.dumps(row), flush=True)
+
+
+class Untrained:
+    """Sends the same random update in every round, and runs the real step scan."""
+
+    samples, rule = 100, None
+
+    def __init__(self, name, sizes):
+        self.sizes, rng = sizes, np.random.default_rng(zlib.crc32(name.encode()))
+        self.update = rng.standard_normal(sum(sizes), np.float32)
+
+    def follow(self, charter):
+        pass
+
+    def starting_model(self, *, reseed):
+        slots = (
+            Slot(names=(f"w{n}",), shape=(size,), dtype="float32", kind="parameter", layer=n)
+            for n, size in enumerate(self.sizes)
+        )
+        values = np.random.default_rng(0).standard_normal(sum(self.sizes), np.float32)
+        return Checkpoint(
+            Layout(slots=slots, head=None), values, np.empty(0, np.uint8), np.empty((0, 0))
+        )
+
+    def train(self, *_):
+        return self.update
+
+    def quality(self, model):
+        return Quality(1, 2, 1.0)
+
+    def scan(self, before, after):
+        return step_scan.scan(after, 2)
+
+
+def main(folder, sizes, *names):
+    if not names:
+        asyncio.run(serve(Kit.open(Path(folder, "coordinator"), "coordinator"), None, [Meter()]))
+        return
+
+    def client(name):
+        observers = [Meter()] if name == names[0] else []
+        kit, learner = Kit.open(Path(folder, name), "client"), Untrained(name, json.loads(sizes))
+        runner.run(kit, learner, 600, None, observers)
+
+    with ThreadPoolExecutor(len(names)) as threads:
+        list(threads.map(client, names))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
