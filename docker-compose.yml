@@ -2,6 +2,12 @@
 # them all, and has no network. See docs/deployment.md.
 name: fedwarden
 
+x-health: &health
+  test: [CMD, fedwarden, health, /kit]
+  interval: 30s
+  timeout: 10s
+  start_period: 2m
+
 x-light: &light
   build:
     context: .
@@ -16,6 +22,7 @@ x-client: &client
   command: [client, /kit, --task, "fedwarden.lab.demo_task:make_task"]
   environment:
     OMP_NUM_THREADS: "1"
+  healthcheck: *health
   shm_size: 1gb
   restart: on-failure:3
   depends_on:
@@ -46,6 +53,7 @@ services:
   coordinator:
     <<: *light
     command: [coordinator, /kit]
+    healthcheck: *health
     restart: on-failure:3
     volumes: ["coordinator:/kit"]
     depends_on:

@@ -66,6 +66,5 @@ def main():
     print(f"The step scan: {scan * 1000:.1f} ms, and {check * 1000:.0f} ms for its accuracy check")
     print(f"An audit of 10 labels: {audit:.2f} s; of 100 labels: {costs(charter, 100)[3]:.2f} s")
     added = ROUNDS * (scan + (1 - INVITED) * check) + AUDITS * audit
-    print(
-        f"From these, the defence adds {added / (ROUNDS * INVITED * (epoch + check)):.0%} to a clean run"
-    )
+    share = added / (ROUNDS * INVITED * (epoch + check))
+    print(f"From these, the defence adds {share:.0%} to a clean run")

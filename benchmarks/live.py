@@ -48,9 +48,7 @@ def main():
     print(
         f"An empty round, 5 clients: {per_round(empty[0], 'wall'):.3f} s, {cpu(empty):.3f} s of CPU"
     )
-    print(
-        "\n| Values | Clients | CPU a round | Its cryptography alone | Coordinator's peak | A client's |"
-    )
+    print("\n| Values | Clients | CPU a round | Cryptography | Coordinator's peak | Client's |")
     print("|---" * 6 + "|")
     million = shapes.sizes("1M")
     for factor, clients, rounds in ((1, 5, 5), (10, 5, 3), (1, 20, 3), (1, 100, 2), (100, 3, 2)):
@@ -61,8 +59,8 @@ def main():
         )
         client = f"{parties[1][-1]['peak']} MiB" if clients <= MAX_PROCESSES else "-"
         print(
-            f"| {sum(sizes) / 1e6:.0f}M | {clients} | {cpu(parties):.2f} s | {alone['cpu']:.2f} s | "
-            f"{parties[0][-1]['peak']} MiB | {client} |",
+            f"| {sum(sizes) / 1e6:.0f}M | {clients} | {cpu(parties):.2f} s | {alone['cpu']:.2f} s "
+            f"| {parties[0][-1]['peak']} MiB | {client} |",
             flush=True,
         )
 

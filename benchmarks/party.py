@@ -5,6 +5,7 @@ It prints its wall time, CPU time and memory at the end of each round.
 
 import asyncio
 import json
+import logging
 import sys
 import time
 import zlib
@@ -67,6 +68,7 @@ class Untrained:
 
 
 def main(folder, sizes, *names):
+    logging.disable(logging.WARNING)
     if not names:
         asyncio.run(serve(Kit.open(Path(folder, "coordinator"), "coordinator"), None, [Meter()]))
         return

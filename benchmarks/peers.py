@@ -39,9 +39,7 @@ def one_round(name, sizes, clients):
 
 
 def main():
-    print(
-        "| Model | Values | Tensors | Clients | fedwarden | NVFlare HE | Ratio | Flower SecAgg+ | Ratio |"
-    )
+    print("| Model | Values | Tensors | Clients | fedwarden | NVFlare | Ratio | Flower | Ratio |")
     print("|---" * 9 + "|")
     for model, clients in CASES:
         sizes = shapes.sizes(model)

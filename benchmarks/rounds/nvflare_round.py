@@ -1,5 +1,7 @@
 """NVFlare's encrypted round, through its own HE components with their default settings."""
 
+import logging
+
 import numpy as np
 import tenseal as ts
 from nvflare.apis.dxo import DXO, DataKind, MetaKey, from_shareable
@@ -23,6 +25,7 @@ from common import measure
 
 
 def prepare(sizes, clients):
+    logging.disable(logging.WARNING)
     flare_decomposers.register()
     common_decomposers.register()
     builder = HEBuilder()

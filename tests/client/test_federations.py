@@ -54,7 +54,7 @@ def test_a_residual_network_with_batchnorm_and_another_trigger(kits):
     "rates",
     [
         pytest.param([0.0003, 0.001, 0.003, 0.01, 0.01], id="warm-up"),
-        pytest.param([0.01, 0.01, 0.01, 0.004, 0.002, 0.001, 0.001, 0.015], id="restart"),
+        pytest.param([0.01, 0.01, 0.01, 0.004, 0.002, 0.001, 0.001, 0.015, 0.01], id="restart"),
     ],
 )
 def test_an_honest_learning_rate_raises_an_alarm_but_no_repair(kits, rates):

@@ -21,16 +21,20 @@ def services(**variables):
     return yaml.safe_load(text)["services"]
 
 
-def test_compose_accepts_the_file():
+@pytest.mark.parametrize("gpu", [False, True])
+def test_compose_accepts_the_files(gpu):
+    files = ["-f", "docker-compose.yml", *["-f", "docker-compose.gpu.yml"] * gpu]
     for command in (["docker", "compose"], ["docker-compose"]):
         if (
             shutil.which(command[0])
             and not subprocess.run([*command, "version"], capture_output=True).returncode
         ):
             resolved = subprocess.run(
-                [*command, "config"], cwd=ROOT, capture_output=True, check=True
+                [*command, *files, "config"], cwd=ROOT, capture_output=True, check=True
             )
-            assert set(yaml.safe_load(resolved.stdout)["services"]) == {"init", *PARTIES}
+            found = yaml.safe_load(resolved.stdout)["services"]
+            assert set(found) == {"init", *PARTIES}
+            assert [name for name in found if "deploy" in found[name]] == [*"abcde"] * gpu
             return
     pytest.skip("Docker Compose is not installed")
 
@@ -62,7 +66,12 @@ def test_the_service_commands_run_the_federation_as_processes(tmp_path):
             alone = shutil.copytree(kits / name, tmp_path / name / "kit")
             command = [alone if word == "/kit" else word for word in defined[name]["command"]]
             parties.start(name, *command, **defined[name].get("environment", {}))
+        parties.wait_for("a", "round 1/")
+        for name in ("coordinator", "a"):
+            *probe, _ = defined[name]["healthcheck"]["test"][2:]
+            fedwarden(*probe, tmp_path / name / "kit")
         parties.wait()
+    fedwarden(*probe, tmp_path / "a/kit", expect=1)
     state = status(tmp_path / "a/kit")
     assert (state["state"], [i["outcome"] for i in state["incidents"]]) == (
         "finished",

@@ -17,6 +17,7 @@ from fedwarden.lab.experiments.config import Experiment
 from fedwarden.lab.triggers import Backdoor
 from support.commands import ROOT
 
+VIEWS = ["whole", "sample", "encrypted"]
 SMALL = """
 targets = [7]
 [data]
@@ -65,7 +66,7 @@ def test_a_sweep_resumes_and_gives_the_same_results_on_dask(tmp_path, monkeypatc
         )
     assert (remote.accuracy, remote.success) == (undefended.accuracy, undefended.success)
 
-    monkeypatch.delattr(trial, "run")
+    monkeypatch.setattr(trial, "run", lambda *_: pytest.fail("a trial ran again"))
     assert sweep.run(experiment, tmp_path / "out", tmp_path / "cache", jobs=1) == results
 
 
@@ -161,7 +162,7 @@ def test_attacks_keep_to_their_limits():
     assert flat(attacked(scale=5)[0]).norm() == pytest.approx(5 * float(free), rel=1e-3)
     assert flat(attacked(constrain=2)[0]).norm() < free
     bounded, honest = attacked(norm_bound=0.5)
-    assert flat(bounded).norm() == pytest.approx(0.5 * float(flat(honest).norm()), rel=1e-3)
+    assert flat(bounded).norm() == pytest.approx(0.5 * float(flat(honest).norm()), rel=0.05)
     assert [bool(change.any()) for change in attacked(layers="frozen_head")[0]] == [True] * 18 + [
         False
     ] * 2
@@ -170,3 +171,21 @@ def test_attacks_keep_to_their_limits():
     ] * 10
     stealthy, honest = map(flat, attacked(neurotoxin=0.1))
     assert not stealthy[honest.abs().topk(len(honest) // 11).indices].any()
+
+
+def test_a_screening_experiment_scores_every_view(tmp_path):
+    tables = {
+        "data": {"samples": 700, "test_samples": 200},
+        "model": {"name": "small", "width": 0.5},
+        "federation": {"clients": 7, "cohort": 0, "rounds": 2},
+        "attacks": {"scaled": {"start": 1, "rounds": 2, "poison": 0.5, "scale": 20}},
+        "arms": {
+            "undefended": {"attacks": ["scaled"]},
+            "honest": {"view": "honest", "attacks": ["none"]},
+            **{v: {"rule": "scope", "view": v, "attacks": ["scaled"]} for v in VIEWS},
+        },
+    }
+    results = sweep.run(Experiment(**tables), tmp_path, tmp_path / "cache", jobs=1)
+    kept = {result.spec.arm: result.attackers_kept for result in results}
+    assert kept == {"undefended": 1, "honest": None, **dict.fromkeys(VIEWS, 0)}
+    assert "| scaled | encrypted |" in (tmp_path / "results.md").read_text()

@@ -1,1 +1,1 @@
-"""Long checks. Each module is a command, and pytest runs a short version of the first two."""
+"""Long checks. Each has a `make` target, and pytest runs the schedules and the fuzzer in brief."""

@@ -8,8 +8,10 @@ from typing import Annotated
 
 import typer
 
-from fedwarden.cli.options import AsJson, KitPath
+from fedwarden.cli.options import AsJson, ImagesPath, KitPath, TaskSpec
+from fedwarden.cli.parties import task_source
 
+SHOWN_INPUTS = 6
 Output = Annotated[Path, typer.Argument(metavar="FILE", help="The file to write.")]
 
 
@@ -80,13 +82,24 @@ def export(kit: KitPath, file: Output) -> None:
     print(f"wrote the certified model of round {export(opened, file).round} to {file}")
 
 
-def report(kit: KitPath, file: Output) -> None:
+def report(kit: KitPath, file: Output, task: TaskSpec = None, images: ImagesPath = None) -> None:
     """Write one self-contained HTML page on the run.
+
+    It holds none of this site's data. With --task or --images, it shows a few inputs with each
+    recovered trigger on them.
 
     Example: fedwarden report study/a report.html
     """
     from fedwarden.client.report import page
     from fedwarden.common.kit import Kit
 
-    page.write(Kit.open(kit, "client", "coordinator"), file)
+    opened, inputs = Kit.open(kit, "client", "coordinator"), None
+    if task or images:
+        from fedwarden.client import loading
+        from fedwarden.client.defence.probe import draw
+        from fedwarden.client.training import pick_device
+
+        data = loading.build(task_source(opened, task, images), opened.label.name, seed=0).data
+        inputs = draw(data, pick_device("cpu")).inputs[:SHOWN_INPUTS].float().numpy()
+    page.write(opened, file, inputs)
     print(f"wrote {file}")

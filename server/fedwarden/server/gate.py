@@ -17,6 +17,7 @@ from fedwarden.proto.v1 import federation_pb2 as wire
 log = logging.getLogger("fedwarden")
 MAX_CALLS, CALL_WINDOW = 30, 10  # A member's calls in so many seconds. Back-off stays below it.
 DAY = 24 * 3600
+UNKNOWN = "is not on the roster. If it was just admitted, the coordinator needs the new bulletin"
 
 
 class RefusedError(Exception):
@@ -44,9 +45,9 @@ class Gate:
 
         return grpc.dynamic_ssl_server_credentials(current(), current, True)
 
-    def refresh(self) -> bool:
+    def refresh(self) -> None:
         """Take up any new bulletin, and warn daily of certificates near their end."""
-        if changed := (stamp := _stamp(self.kit.path)) != self._stamp:
+        if (stamp := _stamp(self.kit.path)) != self._stamp:
             self._stamp = stamp
             try:
                 self.kit = self.kit.reopen()
@@ -58,13 +59,12 @@ class Gate:
                 issued = certificates.issued_by(self.kit.charter.authority, pem.encode())
                 if warning := issued and certificates.expiry_warning(issued, name):
                     log.warning("%s", warning)
-        return changed
 
     def name(self, certificate: x509.Certificate) -> str:
         """The caller's name. Being issued by the authority is not enough."""
         key = certificates.fingerprint(certificate.public_key())
         name = next((m.name for m in self.kit.charter.members if m.tls_key == key), None)
-        problem = certificates.invalid_dates(certificate) if name else "is not on the roster"
+        problem = certificates.invalid_dates(certificate) if name else UNKNOWN
         if problem or not name:
             raise RefusedError(grpc.StatusCode.PERMISSION_DENIED, f"this certificate {problem}")
         return name

@@ -103,6 +103,7 @@ class _Service(rpc.FederationServicer):
         certificate, name = x509.load_pem_x509_certificate(pem), None
         try:
             self._gate.count_call(certificates.fingerprint(certificate.public_key()))
+            self._gate.refresh()
             name = self._gate.name(certificate)
             yield name, certificate
         except TimeoutError:
@@ -150,9 +151,11 @@ class _Service(rpc.FederationServicer):
 
     async def _glance(self) -> None:
         """Notice a new bulletin, and show everyone whom the run is waiting for."""
-        shown, shown_at = None, 0.0
+        shown, shown_at, kit = None, 0.0, self._gate.kit
         while True:
-            if self._gate.refresh():
+            self._gate.refresh()
+            if kit is not self._gate.kit:
+                kit = self._gate.kit
                 await self._inbox.put(self._amended())
             now = time.monotonic()
             if self._machine.waiting != shown or now - shown_at >= HEARTBEAT_SECONDS:

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,19 +14,20 @@ from fedwarden.client.findings import CurvePoint, Trigger
 BLUE, RED, GREY = "#1f5fa8", "#b3261e", "#6b7280"
 
 
-def accuracy(points: Sequence[tuple[int, float]], incidents: Sequence[int]) -> str:
-    """Accuracy by round, with a line at each incident."""
-    figure, axes = _chart("Round", width=7.5)
-    axes.plot(*zip(*points, strict=True), color=BLUE, marker=".", label="Accuracy")
+def by_round(name: str, values: Mapping[int, float], incidents: Sequence[int]) -> str:
+    """The "Accuracy" or the "Loss" by round, with a line at each incident."""
+    figure, axes = _chart("Round", percent=name == "Accuracy")
+    axes.plot(list(values), list(values.values()), color=BLUE, marker=".", label=name)
+    axes.set_ylim(bottom=0)
     for index, round_number in enumerate(incidents):
         axes.axvline(round_number, color=RED, linestyle=":", label=None if index else "Incident")
-    axes.legend(loc="lower right", frameon=False)
+    axes.legend(loc="best", frameon=False)
     return _uri(figure)
 
 
 def splice_curve(points: Sequence[CurvePoint], chosen: int | None) -> str:
     """The recovered trigger's success and the accuracy at each cut over one base."""
-    figure, axes = _chart(f"Layers kept from the suspect (the rest from round {points[0].base})", 5)
+    figure, axes = _chart(f"Layers kept from the suspect (the rest from round {points[0].base})")
     cuts = [point.cut for point in points]
     axes.plot(cuts, [p.accuracy for p in points], color=BLUE, marker=".", label="Accuracy")
     axes.plot(cuts, [p.success for p in points], color=RED, marker=".", label="Trigger's success")
@@ -40,7 +41,6 @@ def trigger(found: Trigger) -> str:
     """A trigger's mask, and its pattern where the mask lets it through. No data of the site's."""
     figure = Figure(figsize=(5, 2.9), layout="constrained")
     left, right = figure.subplots(1, 2)
-    pattern = (found.pattern - found.pattern.min()) / (np.ptp(found.pattern) or 1)
     mask = found.mask / (found.mask.max() or 1)
     left.set_title("Where it acts")
     right.set_title("What it puts there")
@@ -48,25 +48,44 @@ def trigger(found: Trigger) -> str:
         left.bar(range(len(mask)), found.mask, color=RED)
         right.bar(range(len(mask)), found.mask * found.pattern, color=BLUE)
         return _uri(figure)
-    shown = 0.5 + (pattern - 0.5) * mask
-    colour = shown.ndim == 3 and len(shown) == 3
     left.imshow(_plane(found.mask), cmap="Reds", vmin=0)
-    right.imshow(shown.transpose(1, 2, 0) if colour else _plane(shown), cmap="gray", vmin=0, vmax=1)
-    for axes in (left, right):
-        axes.set(xticks=[], yticks=[])
+    left.set(xticks=[], yticks=[])
+    _picture(right, 0.5 + (_levels(found.pattern) - 0.5) * mask)
     return _uri(figure)
+
+
+def stamped(found: Trigger, inputs: np.ndarray) -> str:
+    """Some of the site's own inputs, above the same with the trigger on them."""
+    figure = Figure(figsize=(1.3 * len(inputs), 2.9), layout="constrained")
+    grid = figure.subplots(2, len(inputs), squeeze=False)
+    rows = _levels(np.stack([inputs, inputs + found.mask * (found.pattern - inputs)]))
+    for axes, values in zip(grid.flat, rows.reshape(-1, *inputs.shape[1:]), strict=True):
+        _picture(axes, np.atleast_2d(values))
+    return _uri(figure)
+
+
+def _levels(array: np.ndarray) -> np.ndarray:
+    return np.asarray((array - array.min()) / (np.ptp(array) or 1))
+
+
+def _picture(axes: Axes, levels: np.ndarray) -> None:
+    colour = levels.ndim == 3 and len(levels) == 3
+    axes.imshow(levels.transpose(1, 2, 0) if colour else _plane(levels), "gray", vmin=0, vmax=1)
+    axes.set(xticks=[], yticks=[])
 
 
 def _plane(array: np.ndarray) -> np.ndarray:
     return np.asarray(array.reshape(-1, *array.shape[-2:]).mean(0))
 
 
-def _chart(label: str, width: float) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(width, 2.9), layout="constrained")
+def _chart(label: str, *, percent: bool = True) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(5, 2.9), layout="constrained")
     axes = figure.subplots()
-    axes.set(xlabel=label, ylim=(-0.02, 1.02))
+    axes.set(xlabel=label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if percent:
+        axes.set_ylim(-0.02, 1.02)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
