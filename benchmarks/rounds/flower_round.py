@@ -15,6 +15,7 @@ from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays, serde
 from flwr.server import LegacyContext, ServerConfig
 from flwr.server.strategy import FedAvg
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
+from flwr.supercore.task_identity import TaskIdentity
 
 from common import measure
 
@@ -51,6 +52,7 @@ class Grid:
 
 
 def prepare(sizes, clients):
+    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
     logging.getLogger("flwr").setLevel(logging.ERROR)
     start = ndarrays_to_parameters([np.zeros(size, np.float32) for size in sizes])
 

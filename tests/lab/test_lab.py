@@ -141,12 +141,13 @@ def test_cifar_loads_through_torchvision(tmp_path, monkeypatch, name, labels):
 def attacked(**settings):
     """Each parameter's change under an unscaled attack, and under honest training."""
     data, changes = datasets.load("bundled")[0].subset(slice(128)), []
+    whole_batch = Training(batch_size=128, epochs=3)
     for round_number in (1, 2):
         torch.manual_seed(0)
         model = models.paper_network((1, 28, 28), 10, 1 / 16)
         start = [parameter.detach().clone() for parameter in model.parameters()]
-        attack = Attack(start=1, poison=0.5, **{"scale": 1, **settings})
-        Attacker(attack, Backdoor("patch", 4, 10), data, Training()).train(model, round_number)
+        attack = Attack(start=1, poison=0.5, epochs=8, **{"scale": 1, **settings})
+        Attacker(attack, Backdoor("patch", 4, 10), data, whole_batch).train(model, round_number)
         changes.append(
             [now.detach() - then for now, then in zip(model.parameters(), start, strict=True)]
         )
@@ -162,7 +163,7 @@ def test_attacks_keep_to_their_limits():
     assert flat(attacked(scale=5)[0]).norm() == pytest.approx(5 * float(free), rel=1e-3)
     assert flat(attacked(constrain=2)[0]).norm() < free
     bounded, honest = attacked(norm_bound=0.5)
-    assert flat(bounded).norm() == pytest.approx(0.5 * float(flat(honest).norm()), rel=0.05)
+    assert flat(bounded).norm() == pytest.approx(0.5 * float(flat(honest).norm()), rel=1e-3)
     assert [bool(change.any()) for change in attacked(layers="frozen_head")[0]] == [True] * 18 + [
         False
     ] * 2

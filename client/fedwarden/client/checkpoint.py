@@ -90,7 +90,10 @@ class Checkpoint:
                     rows = [_sum_of_squares(row) * step * step for row in by_label]
             values[span] += self.values[span]
             if slot.kind == "variance":
-                np.maximum(values[span], np.finfo(np.float32).tiny, out=values[span])
+                floor = np.minimum(
+                    self.values[span], np.finfo(np.float32).tiny
+                )  # A dead one stays.
+                np.maximum(values[span], floor, out=values[span])
         steps = np.array([*self.steps, np.sqrt(squares + rows)][-STEP_HISTORY:])
         return replace(self, values=values, steps=steps, velocity=velocity)
 
