@@ -25,7 +25,7 @@ from common import measure
 
 
 def prepare(sizes, clients):
-    logging.disable(logging.WARNING)
+    logging.disable()  # Its components complain of having no engine.
     flare_decomposers.register()
     common_decomposers.register()
     builder = HEBuilder()

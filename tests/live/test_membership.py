@@ -49,7 +49,7 @@ def amend(folder, *assignments):
 
 def test_a_site_joins_mid_run_with_keys_that_never_leave_it(kits, tmp_path, caplog):
     caplog.set_level("INFO", "fedwarden")
-    made = kits("abc", run={"rounds": 40})
+    made = kits("abc", run={"rounds": 4})
     held, parties, folder = held_run(made)
     site, before = tmp_path / "elsewhere", made["b"].read("tls.crt")
     joining.request(site, "Zürich")
@@ -60,17 +60,11 @@ def test_a_site_joins_mid_run_with_keys_that_never_leave_it(kits, tmp_path, capl
     newcomer, learner = Kit.open(site, "client"), Scripted("Zürich")
     parties["new"] = live.in_thread(runner.run, newcomer, learner)
     live.wait_until(lambda: "certify the charter that admits" in caplog.text)
-
-    slow = held.train
-    held.train = lambda model, number, *rest: (
-        number > 3 and live.wait_until(lambda: "Zürich connected" in caplog.text),
-        slow(model, number, *rest),
-    )[1]
     held.released.set()
     assert not live.finish(parties)
     history, _ = verify_kit(newcomer)
     assert (history.charter.version, history.keys_dealt) == (2, 2)
-    assert "Zürich" in history.cohorts[40]
+    assert "Zürich" in history.cohorts[3]
     assert live.final_model(newcomer).digest == live.final_model(made["a"]).digest
     assert made["b"].read("tls.crt") == before
     elsewhere = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())

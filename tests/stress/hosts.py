@@ -26,33 +26,32 @@ def main():
             network.do(site, request.replace("--name a", f"--name {site}"))
             shutil.copy(root / site / "kit/request.toml", root / f"admin/{site}.toml")
 
-        def enter(site):
-            shutil.copy(root / "admin/study/bulletin.toml", root / site)
-            network.do(site, join)
+        def train_at(sites, newcomers):
+            started = network.log("server").count("listening")
+            parties = {"server": network.start("server", serve)}
+            while network.log("server").count("listening") == started:
+                assert parties["server"].poll() is None, network.log("server")
+                time.sleep(0.1)
+            for site in newcomers:
+                shutil.copy(root / "admin/study/bulletin.toml", root / site)
+                network.do(site, join)
+            parties |= {site: network.start(site, train) for site in sites}
+            for host, process in parties.items():
+                network.finish(host, process)
 
+        (root / "server.log").touch()
         for site in SITES:
             ask(site)
         network.do("admin", found)
         shutil.move(root / "admin/study/coordinator", root / "server/kit")
-        parties = {"server": network.start("server", serve)}
-        while "listening" not in network.log("server"):
-            time.sleep(0.1)
-        for site in SITES:
-            enter(site)
-        parties |= {site: network.start(site, train) for site in SITES}
-        for host, process in parties.items():
-            network.finish(host, process)
+        train_at(SITES, newcomers=SITES)
 
         ask("d")
         network.do("admin", admit)
         for host in ("server", *SITES):
             shutil.copy(root / "admin/study/bulletin.toml", root / host)
             network.do(host, amend)
-        parties = {"server": network.start("server", serve)}
-        enter("d")
-        parties |= {site: network.start(site, train) for site in [*SITES, "d"]}
-        for host, process in parties.items():
-            network.finish(host, process)
+        train_at([*SITES, "d"], newcomers=["d"])
         for site in ("a", "d"):
             network.do(site, collect)
         state = status(root / "d/kit")

@@ -213,6 +213,7 @@ class Coordinator:
             yield Append(entry.height, self.chain.certificates[-1])
             yield SendDown(tuple(sorted(presence.connected)), wire.Down(certificate=certificate))
             yield Log(summary.describe(entry, step, history))
+            presence.follow(self._now)
             for name in sorted(presence.connected - history.charter.roster.keys()):
                 yield from self._expel(name, "the admin has removed it")
             yield from (Forget(name) for name in list(self._vault) if not self._relay.holds(name))

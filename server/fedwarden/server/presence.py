@@ -22,6 +22,14 @@ class Presence:
         # On a fresh start the clock for latecomers runs only once a majority has come.
         grace = now + charter.deadlines.reconnect if resumed else float("inf")
         self._awaited_until = dict.fromkeys(charter.roster, grace)
+        self._roster = charter.roster
+
+    def follow(self, now: float) -> None:
+        """Give members whom the ledger has just admitted the time to join."""
+        charter = self._history.charter
+        newcomers = charter.roster.keys() - self._roster.keys()
+        self._awaited_until |= dict.fromkeys(newcomers, now + charter.deadlines.join)
+        self._roster = charter.roster
 
     def arrive(self, name: str, now: float) -> None:
         self.connected.add(name)
