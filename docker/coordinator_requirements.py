@@ -9,7 +9,6 @@ CLIENT_ONLY = {
     "joblib",
     "matplotlib",
     "pillow",
-    "safetensors",
     "scikit-learn",
     "scipy",
     "torch",

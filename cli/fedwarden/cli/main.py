@@ -8,7 +8,7 @@ import sys
 import typer
 
 from fedwarden.cli import admin, audit, display, lab, parties, records, site
-from fedwarden.common.errors import FedwardenError, StorageError
+from fedwarden.common.errors import FedwardenError, SetupError, StorageError
 
 EXIT_CODES = (
     "Exit codes: 0 done, 1 failed, 2 wrong set-up, 3 out of reach, 4 run halted, 5 storage fault, "
@@ -42,6 +42,10 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         app(prog_name="fedwarden")
+    except ModuleNotFoundError as error:  # The coordinator's image leaves out what clients need.
+        text = "this command needs %s, which is not installed; use a full installation of fedwarden"
+        logging.getLogger("fedwarden").critical(text, error.name)
+        sys.exit(SetupError.exit_code)
     except (FedwardenError, OSError) as error:
         logging.getLogger("fedwarden").critical("%s", error)
         sys.exit(getattr(error, "exit_code", StorageError.exit_code))

@@ -33,7 +33,7 @@ def splice_curve(points: Sequence[CurvePoint], chosen: int | None) -> str:
     axes.plot(cuts, [p.success for p in points], color=RED, marker=".", label="Trigger's success")
     if chosen is not None:
         axes.axvline(chosen, color=GREY, linestyle=":", label="Agreed cut")
-    axes.legend(loc="center left", frameon=False)
+    axes.legend(loc="center left", edgecolor="none", framealpha=1)
     return _uri(figure)
 
 
