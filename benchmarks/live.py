@@ -1,6 +1,7 @@
 """Whole rounds between real processes: transport, votes, ledger and checkpoints included."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -63,6 +64,15 @@ def main():
             f"| {parties[0][-1]['peak']} MiB | {client} |",
             flush=True,
         )
+
+
+def cores():
+    sizes, available = [10 * size for size in shapes.sizes("1M")], os.sched_getaffinity(0)
+    for count in (1, 2):
+        os.sched_setaffinity(0, sorted(available)[:count])
+        seconds = per_round(federation(sizes, 5, 3)[0], "wall")
+        print(f"5 clients, 10M values, on {count} of the cores: {seconds:.1f} s a round")
+    os.sched_setaffinity(0, available)
 
 
 def screening():

@@ -1,8 +1,11 @@
 """One encrypted round of fedwarden, NVFlare and Flower, each in a process of its own."""
 
 import json
+import re
+import resource
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import shapes
@@ -14,9 +17,11 @@ CASES = [
     ("1M", 20),
     ("1M", 100),
     ("ShuffleNet", 5),
+    ("ShuffleNet", 20),
     ("ResNet-18", 5),
     ("paper CIFAR-10", 5),
 ]
+MEMORY_GIB = 14
 HERE = Path(__file__).parent
 
 
@@ -35,7 +40,12 @@ def python_of(name):
 
 def one_round(name, sizes, clients):
     command = [python_of(name), HERE / f"rounds/{name}_round.py", json.dumps(sizes), str(clients)]
-    return json.loads(subprocess.check_output(command).splitlines()[-1])
+    limit = partial(resource.setrlimit, resource.RLIMIT_DATA, (MEMORY_GIB << 30,) * 2)
+    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit)
+    if done.returncode and re.search("MemoryError|bad_alloc", done.stderr):
+        return None
+    assert not done.returncode, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def main():
@@ -46,6 +56,9 @@ def main():
         ours, *others = (one_round(name, sizes, clients) for name in ("fedwarden", *PEERS))
         cells = [model, f"{sum(sizes) / 1e6:.1f}M", len(sizes), clients, cost(ours)]
         for other in others:
+            if not other:
+                cells += [f"over {MEMORY_GIB} GiB", "-"]
+                continue
             cells += [
                 cost(other),
                 f"{other['cpu'] / ours['cpu']:.1f}x, {other['bytes'] / ours['bytes']:.1f}x",

@@ -12,6 +12,7 @@ import peers
 SECTIONS = {
     "peers": peers.main,
     "rounds": live.main,
+    "cores": live.cores,
     "screening": live.screening,
     "memory": live.memory,
     "defence": defence.main,

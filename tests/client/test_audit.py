@@ -123,3 +123,4 @@ def test_the_command_audits_saved_models(tmp_path):
         "labels"
     ] == [3]
     assert fedwarden("audit", "clean", *options, **where) == "clean\n"
+    assert "inconclusive" in fedwarden("audit", "clean", *options[:2], expect=7, **where)

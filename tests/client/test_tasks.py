@@ -16,6 +16,12 @@ from fedwarden.common.settings import Defence
 from support.odd_task import Odd
 from support.torch_runs import CPU, released, run_task
 
+TASK = """
+from torch import ones
+from torch.nn import Linear
+from fedwarden.client import Task
+def make_task(name):
+    return """
 DATA = TensorDataset(torch.randn(40, 4), torch.arange(40) % 3)
 
 
@@ -75,9 +81,13 @@ def test_a_checkpoint_opens_only_under_its_digest():
 @pytest.mark.parametrize(
     ("task", "message"),
     [
-        (Task(nn.Linear(4, 1), DATA), r"logits of shape \(batch, labels\)"),
-        (Task(nn.Linear(4, 2), DATA), "has the label 2"),
+        (Task(nn.Linear(4, 1), DATA), r"audit cannot handle.*logits of shape \(batch, labels\)"),
+        (Task(nn.Linear(4, 2), DATA), "data does not fit its model: .*has the label 2"),
         (Task(nn.Linear(5, 3), DATA), "running the model on a batch"),
+        (
+            Task(nn.Linear(4, 3), DATA, TensorDataset(torch.ones(9, 5), torch.ones(9))),
+            "holdout does not fit",
+        ),
         (Task(nn.Linear(4, 3), TensorDataset(torch.randn(9, 4), torch.rand(9))), "whole number"),
         (Task(nn.Linear(4, 3), TensorDataset(torch.randn(9, 4))), "must be a pair"),
         (
@@ -87,7 +97,7 @@ def test_a_checkpoint_opens_only_under_its_digest():
     ],
 )
 def test_a_model_that_the_audit_cannot_handle_is_refused_unless_it_is_off(task, message):
-    with pytest.raises(SetupError, match=f"audit cannot handle.*{message}"):
+    with pytest.raises(SetupError, match=message):
         inspect(task, Defence(), CPU)
     assert inspect(task, Defence(audit=False), CPU)[0].layout.slots
 
@@ -98,7 +108,12 @@ def test_a_model_that_the_audit_cannot_handle_is_refused_unless_it_is_off(task, 
         ("def make_task(name):\n    return 1 / 0", r"ZeroDivisionError.*own.py, line 2"),
         ("import no_such_module", "importing .* failed: ModuleNotFoundError"),
         ("x = 1", "has no function make_task"),
-        ("def make_task(name):\n    return None", "must return Task"),
+        ("def make_task(name):\n    return None", "must return Task.*not None"),
+        (TASK + "Task(Linear(2, 2), (ones(5, 2), ones(5)))", "use TensorDataset"),
+        (
+            TASK + "Task(Linear(2, 2), [(ones(2), 1)], train=lambda model: 0)",
+            r"train\(model, round_",
+        ),
     ],
 )
 def test_a_faulty_task_file_is_explained(tmp_path, source, message):

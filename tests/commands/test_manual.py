@@ -61,7 +61,7 @@ def test_the_steps_after_an_incident(tmp_path):
     fedwarden("simulate", "--task", task, "--clients", "a,b,c,d", "--rounds", 10, cwd=tmp_path)
     (tmp_path / "simulation/kits").rename(tmp_path / "study")
     output = shell("".join(blocks("incidents.md")), tmp_path)
-    assert "incident in round 10: backdoor on label 3; repaired" in output
+    assert "incident in round 10: backdoor on label 3" in output
     assert "Signed version 3 of the charter: remove c" in output
 
 

@@ -62,7 +62,7 @@ def test_every_view_of_one_run(tmp_path):
     assert parties.log("watch").endswith("finished: 4 of 4 rounds done\n")
     fedwarden("health", study / "a", expect=1)
     logged = [json.loads(line) for line in parties.log("coordinator").splitlines()]
-    assert (logged[-1]["level"], logged[-1]["message"]) == ("info", "run finished after 4 rounds")
+    assert (logged[-1]["level"], logged[-1]["message"]) == ("info", "run finished after round 4")
 
     lines = (study / "a/state/metrics.jsonl").read_text().splitlines()
     rows = [json.loads(line) for line in lines]

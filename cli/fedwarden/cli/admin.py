@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedwarden.cli import options
+from fedwarden.common.errors import SetupError
 
 if TYPE_CHECKING:
     from fedwarden.common.charter import Charter
@@ -61,15 +62,15 @@ def init(
         documents.split(clients),
         [documents.read(path, Request) for path in request or ()],
     )
-    charter = founding.found(
-        folder, names, tables, requests, weights.read_bytes() if weights else b""
-    )
+    if not (names or requests):
+        raise SetupError("name the clients with --clients a,b,c, or give each one's --request")
+    charter = founding.found(folder, names, tables, requests, options.read_weights(weights))
     source = "--images FOLDER" if charter.images.model else "--task task.py:make_task"
     print(
-        f"Wrote the charter and {len(names) + 2} kits in {folder}. Give each party its own kit and "
-        f"no other; keep {folder / 'admin'} offline.\n"
-        f"  on {charter.coordinator.host}: fedwarden coordinator {folder / 'coordinator'}\n"
-        f"  at each site: fedwarden client {folder / names[0] if names else 'KIT'} {source}"
+        f"Wrote the charter in {folder}, with kits for {', '.join(['coordinator', *names])}. Move "
+        f"each to its party alone, and keep {folder / 'admin'} offline.\n"
+        f"  on {charter.coordinator.host}: fedwarden coordinator KIT\n"
+        f"  at each site: fedwarden client KIT {source}"
     )
     for asked in requests:
         print(
@@ -115,7 +116,9 @@ def sign(folder: Folder, settings: options.Settings = None) -> None:
 
 def admit(
     folder: Folder,
-    request: Annotated[Path, typer.Argument(metavar="REQUEST", help="The site's request.toml.")],
+    request: Annotated[
+        Path, typer.Argument(metavar="REQUEST", dir_okay=False, help="The site's request.toml.")
+    ],
     replace: Annotated[
         bool, typer.Option("--replace", help="Give new keys to a member of the same name.")
     ] = False,
@@ -125,7 +128,6 @@ def admit(
     Example: fedwarden admit study request.toml
     """
     from fedwarden.common import documents
-    from fedwarden.common.errors import SetupError
     from fedwarden.common.membership.governing import Admin
     from fedwarden.common.membership.joining import Request
 
@@ -162,7 +164,7 @@ def renew(
     from fedwarden.common.membership.governing import Admin
 
     Admin(folder).renew(timedelta(days=days))
-    print(f"Renewed every certificate. {_delivery(folder, 'each party')}")
+    print(f"Renewed every certificate.\n{_delivery(folder, 'each party')}")
 
 
 def _announce(folder: Path, charter: "Charter", changes: list[str]) -> None:
@@ -170,15 +172,14 @@ def _announce(folder: Path, charter: "Charter", changes: list[str]) -> None:
         print(f"The charter is unchanged, at version {charter.version}.")
         return
     print(f"Signed version {charter.version} of the charter: {'; '.join(changes)}.")
-    print(
-        _delivery(folder, "the coordinator and any new member (all members, if the run has ended)")
-    )
+    print(_delivery(folder, "the coordinator and any new member"))
+    print("If the run has ended, every member needs it too, and all parties must start again.")
     if any(change.startswith("screening.") for change in changes):
         print(exposure(charter))
 
 
 def _delivery(folder: Path, to: str) -> str:
     return (
-        f"The kits in {folder} have it. For kits elsewhere, send {folder / 'bulletin.toml'} to "
-        f"{to}, to install with `fedwarden apply KIT bulletin.toml`. No restart is needed."
+        f"Send {folder / 'bulletin.toml'} to {to}, to install with `fedwarden apply KIT "
+        f"bulletin.toml`. A running party needs no restart, and any kit still in {folder} has it."
     )

@@ -43,8 +43,4 @@ def audit(
         print(": ".join(filter(None, [finding.verdict, finding.reason])))
         if finding.unexamined:
             print(f"labels dropped early as hopeless: {', '.join(map(str, finding.unexamined))}")
-        if not reference and defence == "default":
-            print(
-                "With no --reference, labels were only compared with each other, which is weaker."
-            )
     raise typer.Exit(EXIT_CODES[finding.verdict])

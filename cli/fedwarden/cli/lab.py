@@ -8,9 +8,11 @@ import typer
 from fedwarden.cli import options
 from fedwarden.cli.options import Device
 
+OUT_HELP = "The folder for the kits and results. Each run starts afresh, and replaces the last."
+
 
 def demo(
-    out: Annotated[Path, typer.Option(help="The folder for the kits and results.")] = Path("demo"),
+    out: Annotated[Path, typer.Option(file_okay=False, help=OUT_HELP)] = Path("demo"),
     seed: Annotated[
         int, typer.Option(min=0, help="Picks the data split, start, attacker and target.")
     ] = 0,
@@ -32,9 +34,7 @@ def simulate(
     clients: Annotated[
         str, typer.Option(help="Names to pass to the task. With --images, every SITE by default.")
     ] = "",
-    out: Annotated[Path, typer.Option(help="The folder for the kits and results.")] = Path(
-        "simulation"
-    ),
+    out: Annotated[Path, typer.Option(file_okay=False, help=OUT_HELP)] = Path("simulation"),
     rounds: options.Rounds = 5,
     cohort: options.Cohort = 0,
     defence: options.Profile = "default",
@@ -70,12 +70,14 @@ def simulate(
         for name in names or "abc"
     }
     tables = options.charter_tables(rounds, cohort, defence, screen, model, agreed, settings)
-    simulation.run(out, sources, tables, weights.read_bytes() if weights else b"")
+    simulation.run(out, sources, tables, options.read_weights(weights))
 
 
 def lab(
     experiment: Annotated[Path, typer.Argument(metavar="FILE", help="The experiment, in TOML.")],
-    out: Annotated[Path | None, typer.Option(help="For results; runs/NAME by default.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(file_okay=False, help="For results; runs/NAME by default.")
+    ] = None,
     cache: Annotated[Path, typer.Option(help="For clean runs and training.")] = Path("runs/cache"),
     jobs: Annotated[int, typer.Option(min=0, help="Trials at a time; 0 is one a core.")] = 0,
     device: Device = "auto",

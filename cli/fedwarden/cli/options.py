@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from fedwarden.common.errors import SetupError
+
 KitPath = Annotated[Path, typer.Argument(metavar="KIT", help="The folder of this party's kit.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:N, or auto for CUDA when present.")]
@@ -38,6 +40,21 @@ Settings = Annotated[
 ]
 
 
+def read_weights(path: Path | None) -> bytes:
+    """The content of --weights, checked before it is pinned in a charter."""
+    import safetensors
+
+    if not path:
+        return b""
+    try:
+        safetensors.deserialize(content := path.read_bytes())
+    except safetensors.SafetensorError:
+        raise SetupError(
+            f"{path} is not a safetensors file; write one with safetensors.torch.save_file"
+        ) from None
+    return content
+
+
 def charter_tables(
     rounds: int,
     cohort: int,
@@ -51,6 +68,10 @@ def charter_tables(
     """The charter's tables, from the options that `init` and `simulate` share."""
     from fedwarden.common import documents
 
+    if model:
+        from fedwarden.client.image_folder import check_model
+
+        check_model(model)
     tables: dict[str, Any] = {
         "run": {"rounds": rounds, "cohort": cohort},
         "defence": {"profile": defence},

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from fedwarden.common.kit import Kit
     from fedwarden.common.monitoring.monitor import Observer
 
-TensorBoardPath = Annotated[Path | None, typer.Option(help="A folder for TensorBoard's events.")]
+TensorBoardPath = Annotated[
+    Path | None, typer.Option(file_okay=False, help="A folder for TensorBoard's events.")
+]
 PrometheusAt = Annotated[
     str | None,
     typer.Option(metavar="[HOST:]PORT", help="Serve metrics there; on loopback without a HOST."),

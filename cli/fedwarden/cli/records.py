@@ -12,7 +12,7 @@ from fedwarden.cli.options import AsJson, ImagesPath, KitPath, TaskSpec
 from fedwarden.cli.parties import task_source
 
 SHOWN_INPUTS = 6
-Output = Annotated[Path, typer.Argument(metavar="FILE", help="The file to write.")]
+Output = Annotated[Path, typer.Argument(metavar="FILE", dir_okay=False, help="The file to write.")]
 
 
 def status(
@@ -60,11 +60,13 @@ def verify(kit: KitPath) -> None:
     """
     from fedwarden.client.verification import verify_kit
     from fedwarden.common.kit import Kit
+    from fedwarden.common.ledger import summary
 
     history, models = verify_kit(Kit.open(kit, "client", "coordinator"))
+    state = summary.status(history)["state"].replace("_", " ")
     print(
         f"verified: {history.height} ledger entries and {models} stored models, "
-        f"up to round {history.round} ({history.step.value})\nhead: {history.head.hex()}"
+        f"up to round {history.round} ({state})\nhead: {history.head.hex()}"
     )
 
 
@@ -79,7 +81,9 @@ def export(kit: KitPath, file: Output) -> None:
 
     from fedwarden.client.export import export
 
-    print(f"wrote the certified model of round {export(opened, file).round} to {file}")
+    print(
+        f"wrote the certified model of round {export(opened, file).round} to {file}, as safetensors"
+    )
 
 
 def report(kit: KitPath, file: Output, task: TaskSpec = None, images: ImagesPath = None) -> None:

@@ -13,7 +13,9 @@ from fedwarden.cli.parties import dial_at, task_source
 
 
 def new(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write task.py.")] = Path(),
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", file_okay=False, help="Where to write task.py.")
+    ] = Path(),
 ) -> None:
     """Write a working task.py, to fill with your own model and data.
 
@@ -49,7 +51,7 @@ def request(
 def apply(
     kit: KitPath,
     bulletin: Annotated[
-        Path, typer.Argument(metavar="BULLETIN", help="The admin's bulletin.toml.")
+        Path, typer.Argument(metavar="BULLETIN", dir_okay=False, help="The admin's bulletin.toml.")
     ],
 ) -> None:
     """Install the admin's newest charter and certificate in a kit, even while it is running.

@@ -13,6 +13,8 @@ from fedwarden.common.files import write_private
 from fedwarden.common.kit import Kit
 from fedwarden.common.ledger.history import Mark, Step
 
+log = logging.getLogger("fedwarden")
+
 
 def export(kit: Kit, path: Path) -> Mark:
     """Write the last certified model under its `state_dict` names and dtypes."""
@@ -23,9 +25,9 @@ def export(kit: Kit, path: Path) -> Mark:
     tainted = history.incident and history.incident.labels
     mark = [mark for mark in history.marks if mark.audited or not tainted][-1]
     if history.step is not Step.FINISHED:
-        logging.getLogger("fedwarden").warning(
-            "the run has not finished, so this model has not had the final audit"
-        )
+        log.warning("the run has not finished, so this model has not had the final audit")
+    elif not mark.audited:
+        log.warning("the charter turns the audit off, so nobody has looked for a backdoor")
     state = state_dict(Shelf(storage.Vault(kit.state), history).model(mark.digest))
     metadata = {
         "format": "pt",

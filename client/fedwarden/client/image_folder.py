@@ -111,13 +111,18 @@ class ImageFolder(Dataset[tuple[torch.Tensor, int]]):
         )
 
 
-def build_model(settings: Images) -> nn.Module:
+def check_model(name: str) -> None:
     from torchvision import models  # Slow to import.
 
-    known = models.list_models(models)
-    if settings.model not in known:
-        close = ", ".join(difflib.get_close_matches(settings.model, known) or ["resnet18"])
-        raise SetupError(f"torchvision has no classifier {settings.model!r}; try {close}")
+    if name not in (known := models.list_models(models)):
+        close = ", ".join(difflib.get_close_matches(name, known) or ["resnet18"])
+        raise SetupError(f"torchvision has no classifier {name!r}; try {close}")
+
+
+def build_model(settings: Images) -> nn.Module:
+    from torchvision import models
+
+    check_model(settings.model)
     # Their auxiliary heads would make them return a tuple in training.
     plain = {"aux_logits": False, "init_weights": True}
     extra = plain if settings.model in ("googlenet", "inception_v3") else {}

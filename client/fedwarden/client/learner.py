@@ -18,7 +18,7 @@ from fedwarden.client.defence import hardening
 from fedwarden.client.defence.default import DefaultDetector
 from fedwarden.client.defence.detector import Bench, Detector
 from fedwarden.client.defence.paper import PaperDetector
-from fedwarden.client.defence.probe import Probe, draw
+from fedwarden.client.defence.probe import Probe, UnauditableError, draw
 from fedwarden.client.findings import CurvePoint, Finding, Trigger
 from fedwarden.client.ports import Quality, Reference, TrainingError
 from fedwarden.client.task import Task
@@ -39,19 +39,25 @@ def inspect(task: Task, defence: Defence, device: torch.device) -> tuple[Binding
         SetupError: The audit is on, and cannot handle this model.
     """
     model, probe, called = task.model.to(device), None, []
+    small = task.holdout is None or len(task.holdout) < QUALITY_INPUTS  # type: ignore[arg-type]
+    part = "data" if small else "holdout"
     try:
-        small = task.holdout is None or len(task.holdout) < QUALITY_INPUTS  # type: ignore[arg-type]
-        sample = draw(task.data if task.holdout is None or small else task.holdout, device)
+        sample = draw(getattr(task, part), device)
         probe = Probe(model, sample, task.input_range)
         called = call_order(model, lambda: probe and probe.predict(sample.inputs[:2]))
         if defence.audits:
             probe.check_differentiable()
+        if small and task.holdout is not None:
+            part = "holdout"
+            probe.quality_on(task.holdout)
     except SetupError as error:
-        if defence.audits:
+        if defence.audits and isinstance(error, UnauditableError):
             raise SetupError(
                 f"the audit cannot handle this task: {error}. Change the task, or have the admin "
                 "set defence.audit = false in the charter."
             ) from None
+        if defence.audits:
+            raise SetupError(f"the task's {part} does not fit its model: {error}") from None
     labels = probe.labels if probe else None
     binding = Binding(model, survey(model, called, labels, head=task.head, layers=task.layers))
     if defence.profile == "paper" and not binding.layout.head:

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sized
@@ -85,11 +86,21 @@ def build(make_task: MakeTask, name: str, seed: int, *, reseed: bool = False) ->
     with register_module_parameter_registration_hook(seed_once), users_code(f"make_task({name!r})"):
         task = make_task(name)
     if not isinstance(task, Task) or not isinstance(task.model, torch.nn.Module):
-        raise SetupError("make_task must return Task(model=<an nn.Module>, data=<a Dataset>)")
+        got = f"a model that is {task.model!r:.60}" if isinstance(task, Task) else f"{task!r:.60}"
+        raise SetupError(f"make_task must return Task(model=<an nn.Module>, data=...), not {got}")
     for field, data in (("data", task.data), ("holdout", task.holdout)):
         sized = isinstance(data, Sized) and hasattr(data, "__getitem__")
         if (data is not None or field == "data") and not (sized and len(data)):  # type: ignore[arg-type]
             raise SetupError(f"the task's {field} must be a Dataset with a length, and not empty")
+        if isinstance(data, tuple) and len(data) == 2 and hasattr(data[0], "shape"):
+            raise SetupError(f"the task's {field} is a pair of arrays; use TensorDataset(x, y)")
+    if task.train:
+        try:
+            inspect.signature(task.train).bind(task.model, 1)
+        except TypeError:
+            raise SetupError(
+                "the task's train must be callable as train(model, round_number)"
+            ) from None
     return task
 
 

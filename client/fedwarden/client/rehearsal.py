@@ -45,10 +45,10 @@ def task(kit: Kit, make_task: MakeTask, device_name: str, agreed_layout: bytes) 
         update = learner.train(model, 1, 0, ())
     except TrainingError as error:
         raise SetupError(str(error)) from None
-    if not np.isfinite(update).all() or not update.any():
-        raise SetupError(
-            "training gave NaN or changed nothing. Check the learning rate and the data."
-        )
+    if not np.isfinite(update).all():
+        raise SetupError("training gave NaN. Look for one in the data, or lower the learning rate.")
+    if not update.any():
+        raise SetupError("training changed nothing. A loop must change the model that it is given.")
     return (
         f"{learner.samples:,} examples and {len(update):,} values; one round's training took "
         f"{time.monotonic() - started:.1f} s"

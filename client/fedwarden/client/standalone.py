@@ -32,4 +32,9 @@ def audit(
         for index, path in enumerate(references)
     ]
     with seeded(device, suspect.digest):
-        return detector(defence).audit(bench, suspect, earlier)
+        finding = detector(defence).audit(bench, suspect, earlier)
+    # Comparing labels with each other can convict a model, but misses too much to clear one.
+    if finding.verdict == "clean" and not earlier and defence.profile == "default":
+        reason = "no label stands out, but only a --reference from earlier in the run can clear it"
+        return finding.model_copy(update={"verdict": "inconclusive", "reason": reason})
+    return finding

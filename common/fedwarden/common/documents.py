@@ -30,6 +30,10 @@ def read(path: Path, model: type[Model], mebibytes: int = 1) -> Model:
         raise SetupError(f"{path} is not valid TOML: {error}") from None
     except (RecursionError, ValueError):
         raise SetupError(f"{path} has a value that is nested too deeply or too long") from None
+    required = {name for name, field in model.model_fields.items() if field.is_required()}
+    unknown = tables.keys() - model.model_fields.keys()
+    if len(required - tables.keys()) > 1 and (unknown or not tables):
+        raise SetupError(f"{path} is not a {model.__name__.lower()}; is it the right file?")
     return validate(tables, model, str(path), text)
 
 
@@ -43,8 +47,7 @@ def validate(tables: Mapping[str, Any], model: type[Model], source: str, text: s
             keys = [part for part in fault["loc"] if isinstance(part, str)]
             problem = fault["msg"].removeprefix("Value error, ")
             if fault["type"] == "extra_forbidden":
-                close = difflib.get_close_matches(keys[-1], list(_keys(model)), 1)
-                problem = "no such setting" + "".join(f"; did you mean {key!r}?" for key in close)
+                problem = "no such setting" + _suggestion(keys, model)
             where = source + _line(text, fault["loc"])
             faults.append(": ".join(filter(None, [where, ".".join(keys), problem])))
         raise SetupError("\n".join(faults)) from None
@@ -68,12 +71,22 @@ def split(text: str) -> list[str]:
     return list(filter(None, (item.strip(" \t\"'") for item in text.split(","))))
 
 
-def _keys(annotation: Any) -> Iterator[str]:
+def _suggestion(keys: list[str], model: type[BaseModel]) -> str:
+    known = list(_keys(model))
+    if homes := [f"{table}.{name}".lstrip(".") for table, name in known if name == keys[-1]]:
+        return f"; did you mean {homes[0]!r}?"
+    if close := difflib.get_close_matches(keys[-1], [name for _, name in known], 1):
+        return f"; did you mean {close[0]!r}?"
+    beside = [name for table, name in known if table in keys[:-1][-2:]]
+    return f"; there are {', '.join(beside)}" if beside else ""
+
+
+def _keys(annotation: Any, table: str = "") -> Iterator[tuple[str, str]]:
     for name, field in getattr(annotation, "model_fields", {}).items():
-        yield name
-        yield from _keys(field.annotation)
+        yield table, name
+        yield from _keys(field.annotation, name)
     for argument in get_args(annotation):
-        yield from _keys(argument)
+        yield from _keys(argument, table)
 
 
 def _line(text: str, location: tuple[int | str, ...]) -> str:

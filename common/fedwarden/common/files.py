@@ -39,5 +39,5 @@ def write_private(path: Path, content: bytes, *, durable: bool = True) -> None:
 
 def require_empty(folder: Path) -> None:
     """Empty folders may be in it already: containers mount a volume for each kit."""
-    if folder.is_file() or any(path.is_file() for path in folder.rglob("*")):
-        raise SetupError(f"{folder} is not empty, and keys are never overwritten; use a new folder")
+    if any(path.is_file() for path in [folder, *folder.rglob("*")]):
+        raise SetupError(f"{folder} holds data, and keys are never overwritten; use a new folder")

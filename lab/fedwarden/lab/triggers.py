@@ -10,8 +10,8 @@ from torch import nn
 from fedwarden.lab.datasets import Images
 
 TriggerName = Literal["patch", "plus", "bars", "blended", "sig", "optimised", "semantic"]
-ALL_BARS = slice(None)
-PLUS = ((5, 9, 5, 6), (9, 12, 5, 6), (8, 9, 2, 5), (8, 9, 5, 9))  # Top, bottom, left, right.
+ALL_BARS: slice = slice(None)
+PLUS = [(5, 9, 5, 6), (9, 12, 5, 6), (8, 9, 2, 5), (8, 9, 5, 9)]  # Top, bottom, left, right.
 
 
 @dataclass(frozen=True)

@@ -243,4 +243,4 @@ async def serve(
             await server.stop(grace)
     if reason := chain.history.halt_reason:
         raise HaltedError(f"the run halted: {reason}")
-    log.info("run finished after %d rounds", chain.history.round)
+    log.info("run finished after round %d", chain.history.round)

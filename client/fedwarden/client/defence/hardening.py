@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from fedwarden.client.defence.detector import Bench
-from fedwarden.client.defence.inversion import invert, stamp
-from fedwarden.client.defence.transfer_audit import ALL_TO_ALL, MAX_ACCUSED, RECIPE
+from fedwarden.client.defence.inversion import Recipe, invert, stamp
+from fedwarden.client.defence.transfer_audit import ALL_TO_ALL, MAX_ACCUSED
 from fedwarden.client.findings import Trigger
 from fedwarden.client.training import descend
 from fedwarden.common.settings import Training
@@ -58,7 +58,7 @@ def unlearn(
     for _ in range(UNLEARNING_CYCLES):
         with bench.probe.fast():
             if len(labels) <= MAX_ACCUSED:
-                triggers += invert(bench.probe, bench.fitting, labels * INVERSIONS, RECIPE)
+                triggers += invert(bench.probe, bench.fitting, labels * INVERSIONS, Recipe())
             else:
                 for recipe in ALL_TO_ALL:
                     triggers += invert(bench.probe, bench.fitting, [None], recipe)

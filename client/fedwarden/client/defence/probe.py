@@ -18,6 +18,10 @@ SAMPLE_SIZE = 512
 BATCH_VALUES = 1 << 21  # Input values in one batch, which bounds the memory that an audit takes.
 
 
+class UnauditableError(SetupError):
+    """The task may well train, but it is not of a kind that the audit handles."""
+
+
 @dataclass(frozen=True)
 class Sample:
     inputs: torch.Tensor
@@ -34,10 +38,10 @@ def _as_sample(batch: Any, device: torch.device) -> Sample:
     if not (isinstance(batch, list | tuple) and len(batch) == 2) or not all(
         isinstance(part, torch.Tensor) for part in batch
     ):
-        raise SetupError("each item of the data must be a pair (input tensor, label number)")
+        raise UnauditableError("each item of the data must be a pair (input tensor, label number)")
     inputs, labels = batch
     if labels.numel() != len(inputs) or (labels != labels.long()).any():
-        raise SetupError("each label must be one whole number")
+        raise UnauditableError("each label must be one whole number")
     return Sample(inputs.to(device), labels.flatten().to(device, torch.long))
 
 
@@ -73,7 +77,9 @@ class Probe:
             got = (
                 list(outputs.shape) if isinstance(outputs, torch.Tensor) else type(outputs).__name__
             )
-            raise SetupError(f"the model must return logits of shape (batch, labels), not {got}")
+            raise UnauditableError(
+                f"the model must return logits of shape (batch, labels), not {got}"
+            )
         self.labels: int = outputs.shape[1]
         if stray := [n for n in sample.labels.unique().tolist() if not 0 <= n < self.labels]:
             raise SetupError(
@@ -93,10 +99,17 @@ class Probe:
         """Refuse a model on which no trigger can be inverted."""
         inputs = self.sample.inputs[:2]
         if not inputs.is_floating_point():
-            raise SetupError(f"the inputs are {inputs.dtype}, and triggers need continuous ones")
+            raise UnauditableError(
+                f"the inputs are {inputs.dtype}, and triggers need continuous ones"
+            )
         inputs = inputs.clone().requires_grad_()
-        with users_code("differentiating the model by its input"), self.fast():
-            torch.autograd.grad(self.logits(inputs).sum(), inputs)
+        try:
+            with self.fast():
+                torch.autograd.grad(self.logits(inputs).sum(), inputs)
+        except RuntimeError as error:
+            raise UnauditableError(
+                f"it needs a gradient by the input, with no `no_grad` or `detach` between ({error})"
+            ) from None
 
     def logits(self, inputs: torch.Tensor) -> torch.Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, self._half):

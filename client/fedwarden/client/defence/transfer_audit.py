@@ -5,7 +5,7 @@ models towards its label too. A planted one leaves them unmoved.
 """
 
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import astuple
 
 import numpy as np
 
@@ -18,9 +18,10 @@ from fedwarden.client.findings import Finding, Score, Trigger
 from fedwarden.client.ports import Reference
 from fedwarden.common.settings import Defence
 
-RECIPE = Recipe()
-SHORT_RECIPE = replace(RECIPE, steps=30, inputs=3)
-LONG_RECIPE = replace(RECIPE, steps=80, inputs=16)
+# With so few steps, only heavy pressure on the mask sheds the shortcuts around a planted trigger.
+RECIPE = Recipe(steps=40, inputs=6, learning_rate=0.55, mask_weight=35)
+SHORT_RECIPE = Recipe(steps=30, inputs=3)
+LONG_RECIPE = Recipe(steps=70, inputs=12, mask_weight=25)
 # An opaque trigger hides the label that an all-to-all backdoor needs, so these start half open.
 ALL_TO_ALL = [Recipe(inputs=12, mask_start=0.0, pattern_start=start) for start in (1.0, -1.0)]
 ALL_TO_ALL_LABELS = range(3, 33)
@@ -29,7 +30,8 @@ TRIAL_INPUTS = 96
 EARLIER_INPUTS = 32
 STRENGTH = 2.5
 DOUBT = 0.25  # Evidence this close to the threshold earns a second look.
-DOUBTFUL_SIZE = 0.6  # So does a mask this small beside the other labels'.
+DOUBTFUL_SIZE = 0.75  # So does a mask this small beside the other labels'.
+REMNANT_SIZE = 0.6
 MAX_ACCUSED = 2  # More means all-to-all, whose labels were never cheap one by one.
 RUINOUS_DROP = 0.2
 
@@ -142,7 +144,7 @@ class _Audit:
         margins = measured.by_transfer() - self._settings.evidence
         # Unlearning can leave a weakened backdoor, so its label must look like any other again.
         accused = np.array([trigger.label in self._accused for trigger in self._triggers])
-        remnants = np.maximum(margins + DOUBT, measured.by_size(DOUBTFUL_SIZE))
+        remnants = np.maximum(margins + DOUBT, measured.by_size(REMNANT_SIZE))
         margins = np.where(accused, remnants, margins)
         if any(reference.audited for reference in self._references):
             return margins

@@ -126,10 +126,11 @@ class History:
             )
         if self.incident:
             return None
+        causes = "; ".join(dict.fromkeys(self.failures))
         if len(self.failures) >= self.charter.run.max_failures:
-            return f"{len(self.failures)} rounds failed in a row: {'; '.join(self.failures)}"
+            return f"{len(self.failures)} rounds failed in a row: {causes}"
         if self._all_rounds_done and self.model.round == 0:
-            return f"no trained model passed the checks: {'; '.join(self.failures)}"
+            return f"no trained model passed the checks: {causes}"
         return None
 
     @property

@@ -89,7 +89,12 @@ def status(history: History) -> dict[str, Any]:
         "mode": "screened" if history.screened else "sealed",
         "charter_version": history.charter.version,
         "members": list(history.charter.roster),
+        "defence": history.charter.defence.profile,
+        "audited": bool(history.marks and history.model.round and history.model.audited),
         "suspects": history.tracing.suspects,
+        "suspicion": {
+            name: float(history.tracing.scores[name]) for name in history.tracing.suspects
+        },
         "incidents": [
             {"round": i.round, "labels": list(i.labels), "outcome": i.outcome, "cause": i.cause}
             for i in history.incidents
@@ -131,7 +136,12 @@ def _event(entry: pb.Entry, step: Step, history: History) -> str:
             quality = f", accuracy {pooled.accuracy:.1%}" if (pooled := metrics(entry)) else ""
             size, left_out = len(entry.round.cohort), len(entry.round.left_out)
             summed = f"{size - left_out} of {size}" if left_out else size
-            return f"{title}: {summed} updates summed{quality}; scan: {tally}"
+            scan = (
+                "the defence is off"
+                if history.charter.defence.profile == "off"
+                else f"scan: {tally}"
+            )
+            return f"{title}: {summed} updates summed{quality}; {scan}"
         case "amendment":
             return f"charter version {history.charter.version}: {'; '.join(history.changes)}"
         case "audit":

@@ -68,6 +68,11 @@ class Admin:
     def remove(self, name: str) -> list[str]:
         if name not in self._written.roster:
             raise SetupError(f"{name!r} is not on the roster: {', '.join(self._written.roster)}")
+        if len(self._written.members) <= (fewest := self._written.run.min_cohort):
+            raise SetupError(
+                f"a sum needs {fewest} members (run.min_cohort, at least 3), so {name} cannot go "
+                "yet. Admit another site first."
+            )
         self.draft["members"] = [m for m in self.draft["members"] if m["name"] != name]
         return self.sign()
 

@@ -59,11 +59,13 @@ class Prometheus(Observer):
             }.items()
         }
         host, _, port = address.rpartition(":")
+        if not port.isdecimal():
+            raise SetupError(f"{address!r} is no address for metrics; give PORT or HOST:PORT")
         try:
             self._server, _ = start_http_server(
                 int(port), host.strip("[]") or "127.0.0.1", registry
             )
-        except (OSError, ValueError, OverflowError) as error:
+        except (OSError, OverflowError) as error:
             raise SetupError(
                 f"cannot serve metrics at {address}: {error}. Give a free PORT."
             ) from None

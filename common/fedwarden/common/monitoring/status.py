@@ -1,6 +1,7 @@
 """What `fedwarden status` shows."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from fedwarden.common import storage
@@ -22,7 +23,8 @@ def follow(kit: Kit) -> Iterator[dict[str, Any]]:
             "seconds_left": notice.seconds_left,
             "paused": notice.paused,
         }
-        yield summary.status(chain.history) | {"waiting": waiting}
+        pending = kit.charter.version > chain.history.charter.version
+        yield summary.status(chain.history) | {"waiting": waiting, "charter_pending": pending}
 
 
 def in_words(state: dict[str, Any]) -> str:
@@ -34,11 +36,17 @@ def in_words(state: dict[str, Any]) -> str:
     elif state["state"] == "running":
         lines.append("this party is stopped, or out of touch with the coordinator")
     lines += filter(None, [state["halt_reason"]])
+    if state["charter_pending"]:
+        lines.append("a newer charter takes effect once a majority is running and has certified it")
+    elif state["state"] == "finished" and not state["audited"]:
+        lines.append("the audit is off, so nobody has looked for a backdoor")
     for incident in state["incidents"]:
         labels = ", ".join(map(str, incident["labels"]))
         found = f"backdoor on label {labels}" if labels else "no backdoor named"
         outcome = (incident["outcome"] or "open").replace("_", " ")
         lines.append(f"incident in round {incident['round']}: {found}; {outcome}")
     if state["suspects"]:
-        lines.append(f"suspects, likeliest first: {', '.join(state['suspects'])}")
+        tiers = groupby(state["suspects"], state["suspicion"].get)
+        ranked = "; ".join(f"{', '.join(names)} ({score:.3g})" for score, names in tiers)
+        lines.append(f"suspects, by the incidents that they were present for: {ranked}")
     return "\n".join(lines)
