@@ -1,11 +1,9 @@
 """One encrypted round of fedwarden, NVFlare and Flower, each in a process of its own."""
 
 import json
-import re
-import resource
+import signal
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import shapes
@@ -17,11 +15,9 @@ CASES = [
     ("1M", 20),
     ("1M", 100),
     ("ShuffleNet", 5),
-    ("ShuffleNet", 20),
     ("ResNet-18", 5),
     ("paper CIFAR-10", 5),
 ]
-MEMORY_GIB = 14
 HERE = Path(__file__).parent
 
 
@@ -40,9 +36,9 @@ def python_of(name):
 
 def one_round(name, sizes, clients):
     command = [python_of(name), HERE / f"rounds/{name}_round.py", json.dumps(sizes), str(clients)]
-    limit = partial(resource.setrlimit, resource.RLIMIT_DATA, (MEMORY_GIB << 30,) * 2)
-    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit)
-    if done.returncode and re.search("MemoryError|bad_alloc", done.stderr):
+    # If memory runs out, the kernel is to kill this process and no other.
+    done = subprocess.run(["choom", "-n", "1000", "--", *command], capture_output=True, text=True)
+    if done.returncode == -signal.SIGKILL:
         return None
     assert not done.returncode, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
@@ -57,7 +53,7 @@ def main():
         cells = [model, f"{sum(sizes) / 1e6:.1f}M", len(sizes), clients, cost(ours)]
         for other in others:
             if not other:
-                cells += [f"over {MEMORY_GIB} GiB", "-"]
+                cells += ["out of memory", "-"]
                 continue
             cells += [
                 cost(other),

@@ -21,4 +21,9 @@ class Keystream:
         self._aes = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
 
     def take(self, count: int) -> NDArray[np.int64]:
-        return np.frombuffer(self._aes.update(bytes(8 * count)), "<i8")
+        return self.fill(np.empty(count, "<i8"), bytes(8 * count))
+
+    def fill(self, words: NDArray[np.int64], zeros: bytes) -> NDArray[np.int64]:
+        """As `take`, for a caller that can use both buffers again."""
+        self._aes.update_into(zeros, words.view(np.uint8).data)
+        return words

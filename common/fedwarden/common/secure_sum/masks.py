@@ -32,9 +32,13 @@ class Masks:
         streams = [(adds, Keystream(secret, b"mask", *labels)) for adds, secret in self._pairs]
 
         def take(count: int) -> NDArray[np.int64]:
-            total = np.zeros(count, np.int64)
+            total, words, zeros = (
+                np.zeros(count, np.int64),
+                np.empty(count, "<i8"),
+                bytes(8 * count),
+            )
             for adds, stream in streams:
-                (np.add if adds else np.subtract)(total, stream.take(count), out=total)
+                (np.add if adds else np.subtract)(total, stream.fill(words, zeros), out=total)
             return total
 
         return take
