@@ -13,7 +13,7 @@ from fedwarden.client.layout import Layout
 from fedwarden.common.secure_sum import scale
 
 FORMAT = 1
-STEP_HISTORY = 6
+STEP_HISTORY = 21
 _BLOCK = 1 << 16  # This many squares of 24-bit numbers cannot overflow 64 bits.
 
 

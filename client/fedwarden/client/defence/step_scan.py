@@ -10,6 +10,7 @@ from fedwarden.client.findings import Finding
 
 # One layer's step varies more than the whole model's, and one label's more again.
 LAYER_FACTOR, LABEL_FACTOR = 2, 3
+RECENT = slice(-6, -1)
 
 
 def scan(after: Checkpoint, limit: float) -> Finding:
@@ -19,14 +20,11 @@ def scan(after: Checkpoint, limit: float) -> Finding:
     layers, rows = np.hsplit(after.steps, [after.layout.layers])
     whole = np.linalg.norm(layers, axis=1)
     # While steps are still shrinking fast, the median lags behind them.
-    (ratio,) = _ratios(whole[-1:], min(np.median(whole[:-1]), 1.5 * whole[-2]))
-    by_layer = _ratios(layers[-1], np.median(layers[:-1], axis=0))
-    # With skewed data a label's row moves only when its holders take part.
-    by_label = (
-        _ratios(rows[-1], np.maximum(rows[:-1].max(0), np.median(rows[:-1])))
-        if rows.size
-        else rows[-1]
-    )
+    ratio = _ratios(whole, min(np.median(whole[RECENT]), 1.5 * whole[-2]), limit)
+    by_layer = _ratios(layers, np.median(layers[RECENT], axis=0), limit)
+    by_label = rows[-1]
+    if rows.size:  # With skewed data a label's row moves only when its holders take part.
+        by_label = _ratios(rows, np.maximum(rows[RECENT].max(0), np.median(rows[RECENT])), limit)
     if not ratio <= limit:
         reason = f"the step is {ratio:.1f} times the usual size"
     elif not by_layer.max() <= LAYER_FACTOR * limit:
@@ -38,6 +36,10 @@ def scan(after: Checkpoint, limit: float) -> Finding:
     return Finding(verdict="alarm", reason=reason, labels=[by_label.argmax()] if rows.size else [])
 
 
-def _ratios(now: np.ndarray, usual: np.ndarray | float) -> np.ndarray:
+def _ratios(sizes: np.ndarray, recent: np.ndarray | float, limit: float) -> np.ndarray:
+    """The last of `sizes` over the usual size."""
+    # Once the data is memorised, steps are tiny and erratic. One that would have been ordinary
+    # not long before raises no alarm.
+    usual = np.maximum(recent, np.median(sizes[:-1], axis=0) / limit)
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(now == 0, 0, now / usual)
+        return np.where(sizes[-1] == 0, 0, sizes[-1] / usual)

@@ -1,0 +1,27 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fedwarden.client.defence import step_scan
+from support.scripted import LAYERS, Scripted
+
+MEMORISED = [0.4] * 14 + [0.2, 0.14, 0.06, 0.06, 0.02, 0.02]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "verdict"),
+    [
+        ([9], "clean"),
+        ([1, 1, 1, 1.9], "clean"),
+        ([1, 1, 1, 2.1], "alarm"),
+        ([0, 0, 0], "clean"),
+        ([1, 1, np.nan], "alarm"),
+        ([*MEMORISED, 0.2], "clean"),
+        ([*MEMORISED, 0.5], "alarm"),
+    ],
+)
+def test_a_step_is_judged_against_those_before_it(sizes, verdict):
+    steps = np.repeat(np.array(sizes, float)[:, None], LAYERS, axis=1)
+    model = replace(Scripted("a").starting_model(reseed=False), steps=steps)
+    assert step_scan.scan(model, 2).verdict == verdict
