@@ -112,3 +112,15 @@ def test_a_cohort_must_be_large_enough_invited_and_plausible(kits):
             Cohort(ready, history)
     capped = Cohort(voters.ready(invited[:2], 5) + voters.ready(invited[2:], 10**6), history)
     assert list(capped.weights.values()) == [0.25, 0.25, 0.5]
+
+
+def test_a_majority_that_rejects_a_model_for_two_reasons_finds_it_ruined(kits):
+    voters = Voters(kits(), Step.AUDIT)
+    evidence = [
+        voters.say(name, audit=pb.Audit(model=voters.history.subject, verdict=verdict))
+        for name, verdict in zip(
+            "abcd", [pb.BACKDOOR, pb.BACKDOOR, pb.RUINED, pb.CLEAN], strict=True
+        )
+    ]
+    decision = decisions.justify(voters.history, evidence)
+    assert (decision.entry.audit.verdict, decision.settled) == (pb.RUINED, False)

@@ -32,6 +32,7 @@ STRENGTH = 2.5
 DOUBT = 0.25  # Evidence this close to the threshold earns a second look.
 DOUBTFUL_SIZE = 0.75  # So does a mask this small beside the other labels'.
 REMNANT_SIZE = 0.6
+RESTARTS = 3  # Before a model that raised an alarm is cleared.
 MAX_ACCUSED = 2  # More means all-to-all, whose labels were never cheap one by one.
 RUINOUS_DROP = 0.2
 
@@ -96,6 +97,9 @@ class _Audit:
             doubted.add(self._labels[sizes.argmin()])
         if doubted and self._margins.max() < DOUBT:
             self._examine(sorted(doubted), LONG_RECIPE)
+        if alarm and self._margins.max() < 0:
+            cheapest = self._triggers[self._measurements.sizes.argmin()].label
+            self._examine([cheapest] * RESTARTS, LONG_RECIPE)
         return self._finding() if self._measurements.finite else NOT_FINITE
 
     def _promising(self, hinted: Sequence[int]) -> list[int]:

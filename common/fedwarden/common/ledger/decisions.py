@@ -166,6 +166,10 @@ def _audit(history: History, audits: list[pb.Audit]) -> tuple[dict[str, Any], bo
         )
     audits = [audit for audit in audits if audit.model == model]
     verdict = _majority(history, (audit.verdict for audit in audits))
+    settled = verdict is not None
+    # A majority may reject the model, and differ only on whether it found a trigger.
+    if not settled and _majority(history, (a.verdict in (pb.BACKDOOR, pb.RUINED) for a in audits)):
+        verdict = pb.RUINED
     agreeing = [audit for audit in audits if audit.verdict == verdict]
     named = Counter(label for audit in agreeing for label in set(audit.labels))
     skipped = Counter(label for audit in agreeing for label in set(audit.unexamined))
@@ -177,7 +181,7 @@ def _audit(history: History, audits: list[pb.Audit]) -> tuple[dict[str, Any], bo
         labels=sorted((n for n in named if named[n] >= enough), key=lambda n: (-named[n], n)),
         unexamined=sorted(label for label in skipped if 2 * skipped[label] > len(agreeing)),
     )
-    return {"audit": outcome}, verdict is not None
+    return {"audit": outcome}, settled
 
 
 def _remedy(history: History, reports: list[pb.Statement]) -> pb.Remedy:
