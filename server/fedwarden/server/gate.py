@@ -45,9 +45,9 @@ class Gate:
 
         return grpc.dynamic_ssl_server_credentials(current(), current, True)
 
-    def refresh(self) -> None:
+    def refresh(self) -> bool:
         """Take up any new bulletin, and warn daily of certificates near their end."""
-        if (stamp := _stamp(self.kit.path)) != self._stamp:
+        if changed := (stamp := _stamp(self.kit.path)) != self._stamp:
             self._stamp = stamp
             try:
                 self.kit = self.kit.reopen()
@@ -59,6 +59,7 @@ class Gate:
                 issued = certificates.issued_by(self.kit.charter.authority, pem.encode())
                 if warning := issued and certificates.expiry_warning(issued, name):
                     log.warning("%s", warning)
+        return changed
 
     def name(self, certificate: x509.Certificate) -> str:
         """The caller's name. Being issued by the authority is not enough."""

@@ -65,8 +65,10 @@ class _Service(rpc.FederationServicer):
     ) -> None:
         self._gate, self._machine, self._store, self._monitor = gate, machine, store, monitor
         self._sessions: dict[str, _Session] = {}
-        # Bounded, so that uploads wait in the network's buffers and not in memory.
-        self._inbox: asyncio.Queue[tuple[_Session, wire.Up | None] | Amended] = asyncio.Queue(8)
+        self._inbox: asyncio.Queue[tuple[_Session, wire.Up | None] | Amended] = asyncio.Queue()
+        # For messages in the inbox, so that uploads wait in the network's buffers, not in memory.
+        self._room = asyncio.Semaphore(8)
+        self._stopped = asyncio.Event()
 
     async def Describe(self, request: wire.Hello, context: Context) -> wire.Description:
         async with self._caller(context):
@@ -81,9 +83,11 @@ class _Service(rpc.FederationServicer):
             while not self._in_force(certificate):
                 self._gate.name(certificate)
                 yield wire.Down(waiting=wire.Waiting(phase="admission", members=[name]))
-                await asyncio.sleep(GLANCE_SECONDS)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._stopped.wait(), GLANCE_SECONDS)
+                    return
         session = _Session(name)
-        await self._inbox.put((session, first))
+        self._inbox.put_nowait((session, first))
         reader = asyncio.create_task(self._read(session, request_iterator, certificate))
         try:
             while message := await session.outbox.get():
@@ -95,7 +99,7 @@ class _Service(rpc.FederationServicer):
                     yield wire.Down.FromString(stored)
         finally:
             reader.cancel()
-            await asyncio.shield(self._inbox.put((session, None)))
+            self._inbox.put_nowait((session, None))
 
     @contextlib.asynccontextmanager
     async def _caller(self, context: Context) -> AsyncIterator[tuple[str, x509.Certificate]]:
@@ -103,7 +107,7 @@ class _Service(rpc.FederationServicer):
         certificate, name = x509.load_pem_x509_certificate(pem), None
         try:
             self._gate.count_call(certificates.fingerprint(certificate.public_key()))
-            self._gate.refresh()
+            self._refresh()
             name = self._gate.name(certificate)
             yield name, certificate
         except TimeoutError:
@@ -126,7 +130,8 @@ class _Service(rpc.FederationServicer):
                 # TLS checks the dates only once, and a session can outlive them.
                 if message.HasField("hello") or certificates.invalid_dates(certificate):
                     break
-                await self._inbox.put((session, message))
+                await self._room.acquire()
+                self._inbox.put_nowait((session, message))
         except Exception as error:  # Whatever gRPC makes of bytes that are not a message.
             log.warning("dropped %s after an unreadable message: %s", session.member, error)
         session.outbox.put_nowait(None)
@@ -143,20 +148,22 @@ class _Service(rpc.FederationServicer):
                     await loop.run_in_executor(thread, self._handle, await self._next_event(), loop)
             finally:
                 glancing.cancel()
-        for session in self._sessions.values():
-            session.outbox.put_nowait(None)
+                self._stopped.set()
+                for session in self._sessions.values():
+                    session.outbox.put_nowait(None)
 
     def _amended(self) -> Amended:
         return Amended(self._gate.kit.bulletin.signed, self._gate.kit.charter)
 
+    def _refresh(self) -> None:
+        if self._gate.refresh():
+            self._inbox.put_nowait(self._amended())
+
     async def _glance(self) -> None:
         """Notice a new bulletin, and show everyone whom the run is waiting for."""
-        shown, shown_at, kit = None, 0.0, self._gate.kit
+        shown, shown_at = None, 0.0
         while True:
-            self._gate.refresh()
-            if kit is not self._gate.kit:
-                kit = self._gate.kit
-                await self._inbox.put(self._amended())
+            self._refresh()
             now = time.monotonic()
             if self._machine.waiting != shown or now - shown_at >= HEARTBEAT_SECONDS:
                 shown, shown_at, notice = self._machine.waiting, now, self._machine.notice(now)
@@ -181,6 +188,8 @@ class _Service(rpc.FederationServicer):
                 if current:  # A reconnection replaces a stream that may be half dead.
                     current.cut()
                 self._sessions[session.member] = current = session
+            elif message:
+                self._room.release()
             if session is current and message:
                 return Received(session.member, message)
             if session is current:
