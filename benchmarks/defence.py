@@ -5,6 +5,7 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -20,21 +21,20 @@ ROUNDS, INVITED, AUDITS = 20, 0.5, 2  # The paper's setting, with the default sc
 
 
 def timed(function, *arguments):
-    started = time.perf_counter() if torch.cuda.is_available() else time.process_time()
-    result = function(*arguments)
-    return result, (
-        time.perf_counter() if torch.cuda.is_available() else time.process_time()
-    ) - started
+    """Every function timed here ends by copying its result off the GPU, which waits for it."""
+    clock = time.perf_counter if torch.cuda.is_available() else time.process_time
+    started = clock()
+    return function(*arguments), clock() - started
 
 
-def costs(charter, labels):
+def costs(charter, labels, width):
     """Seconds for an epoch on 6,000 images, a scan and an audit, after five rounds of training."""
     data = datasets.load("bundled")[0].subset(slice(6000))
     brightness = data.pixels.flatten(1).float().mean(1).argsort().argsort() * (labels // 10) // 6000
     data = replace(data, labels=data.labels + 10 * brightness)
 
     def make_task(_):
-        network = models.paper_network((1, 28, 28), labels, 1 / 8)
+        network = models.paper_network((1, 28, 28), labels, width)
         return Task(network.to(memory_format=torch.channels_last), data)
 
     learner, references = TorchLearner(make_task, "a", charter, pick_device("auto")), []
@@ -47,7 +47,8 @@ def costs(charter, labels):
         learner.quality(model)  # For the metrics, with or without a defence.
         _, scan = timed(learner.scan, references[0].model, model)
     _, check = timed(learner.quality, references[-1].model)
-    return epoch, scan, check, timed(learner.audit, model, references)[1]
+    audits = [timed(learner.audit, model, references)[1] for _ in range(3)]
+    return epoch, scan, check, median(audits)
 
 
 def main():
@@ -60,11 +61,15 @@ def main():
                 started = time.perf_counter()
                 subprocess.run([*COMMAND, *arguments], check=True, capture_output=True)
                 runs.append(time.perf_counter() - started)
-            print(f"fedwarden {arguments[0]}: {sorted(runs)[2]:.2f} s")
-    epoch, scan, check, audit = costs(charter, 10)
-    print(f"An epoch on 6,000 images: {epoch:.2f} s")
-    print(f"The step scan: {scan * 1000:.1f} ms, and {check * 1000:.0f} ms for its accuracy check")
-    print(f"An audit of 10 labels: {audit:.2f} s; of 100 labels: {costs(charter, 100)[3]:.2f} s")
-    added = ROUNDS * (scan + (1 - INVITED) * check) + AUDITS * audit
-    share = added / (ROUNDS * INVITED * (epoch + check))
-    print(f"From these, the defence adds {share:.0%} to a clean run")
+            print(f"fedwarden {arguments[0]}: {median(runs):.2f} s")
+    print("\n| Width | Epoch | Step scan | Its accuracy check | Audit, 10 labels | 100 | Added |")
+    print("|---" * 7 + "|")
+    for width in (1 / 8, 1) if torch.cuda.is_available() else (1 / 8,):
+        epoch, scan, check, audit = costs(charter, 10, width)
+        added = ROUNDS * (scan + (1 - INVITED) * check) + AUDITS * audit
+        print(
+            f"| {width:g} | {epoch:.2f} s | {scan * 1000:.1f} ms | {check * 1000:.0f} ms "
+            f"| {audit:.2f} s | {costs(charter, 100, width)[3]:.2f} s "
+            f"| {added / (ROUNDS * INVITED * (epoch + check)):.0%} |",
+            flush=True,
+        )

@@ -18,7 +18,7 @@ from fedwarden.client.ports import Reference
 from fedwarden.client.training import fit
 from fedwarden.common.settings import Defence, Training
 from support.commands import ROOT, fedwarden
-from support.torch_runs import CPU
+from support.torch_runs import DEVICE
 
 
 def table(labels=4, shape=(40,), unit=1.0, seed=1, rows=1500):
@@ -60,7 +60,7 @@ def lineage(labels=4, shape=(40,), unit=1.0):
 
 def audit(model, earlier, data, profile="default"):
     defence = Defence(profile=profile)
-    binding, bench = inspect(Task(copy.deepcopy(earlier), data), defence, CPU)
+    binding, bench = inspect(Task(copy.deepcopy(earlier), data), defence, DEVICE)
     reference = Reference(1, binding.snapshot(), audited=True)
     binding.model.load_state_dict(model.state_dict())
     torch.manual_seed(0)
@@ -102,7 +102,7 @@ def test_nan_gradients_are_inconclusive():
 
 def test_an_audit_leaves_batchnorm_statistics_alone():
     model = nn.Sequential(nn.Linear(40, 8), nn.BatchNorm1d(8), nn.Linear(8, 4))
-    binding, bench = inspect(Task(model, table()), Defence(), CPU)
+    binding, bench = inspect(Task(model, table()), Defence(), DEVICE)
     before = binding.snapshot()
     model.train()
     detector(Defence()).audit(bench, before, [])

@@ -16,7 +16,7 @@ from fedwarden.lab.attacks import Attack, Attacker
 from fedwarden.lab.federation import Federation
 from fedwarden.lab.triggers import Backdoor, accuracy
 from support.scripted import outcomes
-from support.torch_runs import CPU, released, run_task, torch_learners
+from support.torch_runs import DEVICE, released, run_task, torch_learners
 
 images = functools.cache(lambda: datasets.load("bundled"))
 
@@ -35,7 +35,7 @@ def test_a_residual_network_with_batchnorm_and_another_trigger(kits):
 
     def make_task(name):
         def train(model, round_number):
-            with seeded(CPU, round_number):
+            with seeded(DEVICE, round_number):
                 Attacker(attack, backdoor, share(name), Training()).train(model, round_number)
 
         return Task(network(), share(name), train=train if name == "c" else None)
@@ -60,7 +60,7 @@ def test_a_residual_network_with_batchnorm_and_another_trigger(kits):
 def test_an_honest_learning_rate_raises_an_alarm_but_no_repair(kits, rates):
     def make_task(name):
         def train(model, round_number):
-            with seeded(CPU, name, round_number):
+            with seeded(DEVICE, name, round_number):
                 fit(model, share(name), Training(learning_rate=rates[round_number - 1]))
 
         return Task(demo_task.make_model(), share(name), train=train)

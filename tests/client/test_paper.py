@@ -11,7 +11,7 @@ from fedwarden.client.defence.paper import PaperDetector
 from fedwarden.client.learner import inspect
 from fedwarden.common.settings import Defence
 from support.scripted import outcomes
-from support.torch_runs import CPU, released, run_task
+from support.torch_runs import DEVICE, released, run_task
 
 LABELS, TARGET = 10, 4
 PAPER = Defence(profile="paper")
@@ -43,7 +43,7 @@ def data():
 
 
 def test_the_scan_flags_only_a_low_outlier_beyond_the_radius():
-    binding, _ = inspect(Task(network(), data()), PAPER, CPU)
+    binding, _ = inspect(Task(network(), data()), PAPER, DEVICE)
     before = binding.snapshot()
     for change, labels in ((-4.9, ()), (-5.1, (TARGET,)), (20, ())):
         after = replace(before, values=before.values.copy())

@@ -14,7 +14,7 @@ from fedwarden.common.errors import SetupError
 from fedwarden.common.ledger.history import Step
 from fedwarden.common.settings import Defence
 from support.odd_task import Odd
-from support.torch_runs import CPU, released, run_task
+from support.torch_runs import DEVICE, released, run_task
 
 TASK = """
 from torch import ones
@@ -30,7 +30,7 @@ def layers(binding):
 
 
 def test_layers_follow_the_calls_and_normalisation_joins_its_layer():
-    binding, _ = inspect(Task(Odd(), DATA), Defence(), CPU)
+    binding, _ = inspect(Task(Odd(), DATA), Defence(), DEVICE)
     found = layers(binding)
     assert (
         found["first.weight"]
@@ -44,13 +44,13 @@ def test_layers_follow_the_calls_and_normalisation_joins_its_layer():
 def test_layers_head_and_range_can_be_stated():
     model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 3))
     task = Task(model, DATA, head="0", layers=["1", "0"], input_range=(-9, 9))
-    binding, bench = inspect(task, Defence(), CPU)
+    binding, bench = inspect(task, Defence(), DEVICE)
     assert (binding.layout.head, layers(binding)["0.weight"]) == ("0.weight", 1)
     assert bench.probe.high.tolist() == [9] * 4
 
 
 def test_a_splice_takes_buffers_with_their_layer():
-    binding, _ = inspect(Task(Odd(), DATA), Defence(), CPU)
+    binding, _ = inspect(Task(Odd(), DATA), Defence(), DEVICE)
     clean = binding.snapshot()
     suspect = Checkpoint(clean.layout, clean.values + 1, clean.fixed, clean.steps)
     spliced = state_dict(suspect.splice(clean, layers(binding)["twin.weight"]))
@@ -59,7 +59,7 @@ def test_a_splice_takes_buffers_with_their_layer():
 
 
 def test_variances_stay_positive_and_buffers_stay_out_of_the_step_sizes():
-    start = inspect(Task(Odd(), DATA), Defence(), CPU)[0].snapshot()
+    start = inspect(Task(Odd(), DATA), Defence(), DEVICE)[0].snapshot()
     total = np.zeros(len(start.values), np.int32)
     for slot, span in start.layout.averaged:
         total[span] = -(2**22) * (slot.kind != "parameter")
@@ -70,7 +70,7 @@ def test_variances_stay_positive_and_buffers_stay_out_of_the_step_sizes():
 
 
 def test_a_checkpoint_opens_only_under_its_digest():
-    start = inspect(Task(Odd(), DATA), Defence(), CPU)[0].snapshot()
+    start = inspect(Task(Odd(), DATA), Defence(), DEVICE)[0].snapshot()
     content = start.to_bytes()
     assert Checkpoint.from_bytes(content, start.digest).layout == start.layout
     for bad in (b"", content[:-1], content[:-1] + b"?", b"\x80\x04K\x01."):
@@ -98,8 +98,8 @@ def test_a_checkpoint_opens_only_under_its_digest():
 )
 def test_a_model_that_the_audit_cannot_handle_is_refused_unless_it_is_off(task, message):
     with pytest.raises(SetupError, match=message):
-        inspect(task, Defence(), CPU)
-    assert inspect(task, Defence(audit=False), CPU)[0].layout.slots
+        inspect(task, Defence(), DEVICE)
+    assert inspect(task, Defence(audit=False), DEVICE)[0].layout.slots
 
 
 @pytest.mark.parametrize(
@@ -135,11 +135,16 @@ def test_a_regression_task_trains_with_the_defence_off(kits):
     assert released(federation, nn.Linear(4, 1)).bias.item() == pytest.approx(3, rel=1e-5)
 
 
-def test_a_users_own_random_numbers_do_not_come_from_the_public_seed(kits):
+@pytest.mark.parametrize("needs_reseeding", [False, True])
+def test_a_users_own_random_numbers_do_not_come_from_the_public_seed(kits, needs_reseeding):
     drawn = []
 
+    def train(model, round_number):
+        drawn.append(torch.cuda.initial_seed() if model.bias.is_cuda else torch.initial_seed())
+
     def make_task(name):
-        return Task(nn.Linear(4, 3), DATA, train=lambda *_: drawn.append(torch.initial_seed()))
+        torch.rand(ord(name) * needs_reseeding)
+        return Task(nn.Linear(4, 3), DATA, train=train)
 
     made = kits("abc", run={"seed": 5, "rounds": 1}, defence={"profile": "off"})
     run_task(made, make_task)
@@ -156,10 +161,3 @@ def test_sites_with_different_loaded_weights_halt_with_the_cause(kits):
     history = run_task(kits("abc"), make_task).history
     assert history.step is Step.HALTED
     assert "same starting model" in history.halt_reason
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_a_federation_on_cuda_trains_audits_and_finishes(kits):
-    federation = run_task(kits("abc"), lambda _: Task(Odd(), DATA), torch.device("cuda"))
-    assert federation.history.step is Step.FINISHED
-    assert federation.history.model.audited

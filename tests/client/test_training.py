@@ -14,7 +14,7 @@ from fedwarden.common.errors import SetupError
 from fedwarden.common.kit import WEIGHTS, Kit
 from fedwarden.common.membership import founding
 from support.scripted import Scripted, federate, final_model
-from support.torch_runs import CPU, released, run_task
+from support.torch_runs import DEVICE, released, run_task
 
 DATA = TensorDataset(torch.randn(40, 4), torch.arange(40) % 3)
 
@@ -24,7 +24,7 @@ def test_the_run_starts_from_the_pinned_weights_and_no_others(tmp_path):
     founding.found(tmp_path, "abc", {}, weights=safetensors.torch.save(weights))
     kit = Kit.open(tmp_path / "a", "client")
     learner = TorchLearner(
-        lambda _: Task(nn.Linear(4, 3), DATA), "a", kit.charter, CPU, kit.path / WEIGHTS
+        lambda _: Task(nn.Linear(4, 3), DATA), "a", kit.charter, DEVICE, kit.path / WEIGHTS
     )
     start = state_dict(learner.starting_model(reseed=False))
     assert torch.equal(start["weight"], weights["weight"])

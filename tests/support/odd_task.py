@@ -51,7 +51,7 @@ def make_task(client_name):
     def train(model, round_number):
         state = model.state_dict()
         for key, change in changes(client_name, round_number).items():
-            state[key] += change
+            state[key] += change.to(state[key].device)
         model.norm.num_batches_tracked += 5
         if f"{client_name}{round_number}" == os.environ.get("NAN_AT"):
             state["twin.bias"][0] = torch.nan

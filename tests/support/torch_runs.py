@@ -1,20 +1,19 @@
-"""In-process federations of real torch tasks."""
-
-import torch
+"""In-process federations of real torch tasks, on CUDA where there is one."""
 
 from fedwarden.client.binding import state_dict
 from fedwarden.client.learner import TorchLearner
+from fedwarden.client.training import pick_device
 from fedwarden.lab.federation import Federation
 from support.scripted import final_model
 
-CPU = torch.device("cpu")
+DEVICE = pick_device("auto")
 
 
-def torch_learners(kits, make_task, device=CPU):
+def torch_learners(kits, make_task, device=DEVICE):
     return {name: TorchLearner(make_task, name, kit.charter, device) for name, kit in kits.items()}
 
 
-def run_task(kits, make_task, device=CPU):
+def run_task(kits, make_task, device=DEVICE):
     federation = Federation(kits, torch_learners(kits, make_task, device))
     federation.run()
     return federation

@@ -17,7 +17,8 @@ def make_task(client_name):
         optimiser = torch.optim.SGD(model.parameters(), 0.1)
         for batch, labels in DataLoader(data, 16, num_workers=2):
             optimiser.zero_grad()
-            nn.functional.cross_entropy(model(batch), labels).backward()
+            logits = model(batch.to(model.bias.device)).cpu()
+            nn.functional.cross_entropy(logits, labels).backward()
             optimiser.step()
 
     return Task(model=nn.Linear(8, 2), data=data, train=train)

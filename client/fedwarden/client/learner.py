@@ -72,8 +72,8 @@ def detector(defence: Defence) -> Detector:
 @contextmanager
 def seeded(device: torch.device, *parts: object) -> Iterator[None]:
     """Run reproducibly, without disturbing the random numbers of the user's own code."""
-    devices = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(devices):
+    cards = range(torch.cuda.device_count() if device.type == "cuda" else 0)  # All get the seed.
+    with torch.random.fork_rng(cards):
         torch.manual_seed(int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7]))
         yield
 
@@ -117,7 +117,7 @@ class TorchLearner:
             return loading.read_weights(self._weights, self.binding, pinned)
         if not reseed:
             return self.binding.snapshot()
-        with torch.random.fork_rng([]):
+        with self._seeded():  # Or the public seed would stay in the generators.
             task = loading.build(self._make_task, self._name, self._charter.run.seed, reseed=True)
             return inspect(task, self._charter.defence, self._device)[0].snapshot()
 

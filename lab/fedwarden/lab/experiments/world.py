@@ -46,6 +46,7 @@ def _load(data: Data) -> tuple[Images, Images]:
 def quietly() -> Iterator[None]:
     """Run a trial without its parties' logs, and on one thread so that its results repeat."""
     torch.set_num_threads(1)
+    torch.backends.cudnn.deterministic = True
     log = logging.getLogger("fedwarden")
     level = log.level
     log.setLevel(logging.CRITICAL)
