@@ -123,3 +123,25 @@ def test_a_packed_payload_is_noticed_and_heavy_tails_are_not(seed):
     assert strata.heavy_chunk(strata.spread(step)) is None
     step[strata.coordinates(7)] += rng.normal(0, 1000, 5000).astype(np.int32)
     assert strata.heavy_chunk(strata.spread(step)) == 7
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_faint_payload_over_several_chunks_shows_beside_one_loud_layer(seed):
+    rng, strata = np.random.default_rng(seed), Strata(100_000, 0.05, (seed,))
+    step = (100 * rng.standard_t(3, 100_000)).astype(np.int32)
+    step[:2000] *= 100
+    assert strata.heavy_chunk(strata.spread(step)) is None
+    for chunk in range(5):
+        step[strata.coordinates(chunk)] += rng.normal(0, 100, 5000).astype(np.int32)
+    assert strata.heavy_chunk(strata.spread(step)) in range(5)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_attackers_who_move_the_same_weights_in_different_ways_are_dropped(seed):
+    updates, model, weights = cohort(20, seed=seed)
+    updates[:4, :300] += np.random.default_rng(seed + 9).choice([-0.03, 0.03], (4, 300))
+    updates /= np.linalg.norm(updates, axis=1, keepdims=True)
+    assert hardened.scope(updates, model, weights, guards=["collusion"]).kept.min() < 4
+    kept = hardened.scope(updates, model, weights, guards=["overlap"]).kept
+    assert kept.min() >= 4
+    assert len(kept) >= 14

@@ -80,6 +80,8 @@ def test_the_shipped_experiments_are_valid(path):
 def test_an_impossible_experiment_is_refused():
     with pytest.raises(SetupError, match="fewer than half"):
         documents.validate({"attacks": {"x": {"liars": 4}}}, Experiment, "file")
+    with pytest.raises(SetupError, match="parts to distribute"):
+        documents.validate({"attacks": {"x": {"distributed": True}}}, Experiment, "file")
 
 
 def test_rates_carry_wilson_intervals():
@@ -177,7 +179,7 @@ def test_attacks_keep_to_their_limits():
 def test_a_screening_experiment_scores_every_view(tmp_path):
     tables = {
         "data": {"samples": 700, "test_samples": 200},
-        "model": {"name": "small", "width": 0.5},
+        "model": {"name": "resnet9", "width": 1 / 16},
         "federation": {"clients": 7, "cohort": 0, "rounds": 2},
         "attacks": {"scaled": {"start": 1, "rounds": 2, "poison": 0.5, "scale": 20}},
         "arms": {

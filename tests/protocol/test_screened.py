@@ -217,7 +217,7 @@ def test_screening_starts_once_an_audit_has_confirmed_a_backdoor(kits):
     assert all("g" in outcome.left_out for outcome in invited)
 
 
-def test_a_payload_that_escapes_the_draw_raises_an_alarm(kits):
+def test_a_payload_that_escapes_the_draw_is_rolled_back_though_no_audit_objects(kits):
     class Packing(Scripted):
         def train(self, model, round_number, attempt, triggers):
             update = self.update(round_number)
@@ -229,5 +229,6 @@ def test_a_payload_that_escapes_the_draw_raises_an_alarm(kits):
     federation.run()
     summed = rounds(federation.coordinator.chain)
     assert federation.history.step is Step.FINISHED
-    assert [o.verdict == pb.ALARM for o in summed] == ["e" not in o.left_out for o in summed]
-    assert federation.history.incidents
+    assert [o.verdict == pb.RUINED for o in summed] == ["e" not in o.left_out for o in summed]
+    assert {incident.outcome for incident in federation.history.incidents} == {"rolled_back"}
+    assert "e" in federation.history.tracing.suspects

@@ -127,11 +127,10 @@ class Exchange:
         for place, member in enumerate(cohort.members):
             data = yield from desk.piece(wire.SAMPLE, place)
             rows.append(channel.sample(member, chunk, data)[: len(at)])
-        tensors = np.searchsorted(np.cumsum(layout.sizes), at, "right")
         # BatchNorm's statistics follow each site's data, and would make honest sites look odd.
-        learned = np.array([slot.kind == "parameter" for slot, _ in layout.averaged])[tensors]
+        learned = layout.learned_at(at)
         weights = np.array([cohort.weights[member] for member in cohort.members])
-        units = np.ldexp(limits.astype(float), -scale.RANGE_BITS)[tensors[learned]]
+        units = np.ldexp(limits.astype(float), -scale.RANGE_BITS)[layout.tensors_at(at[learned])]
         updates = np.array(rows)[:, learned] * units / weights[:, None]
         model = self._model.values[at[learned]].astype(float)
         if not self._history.round and len(model) < WEAK_SAMPLE:

@@ -6,6 +6,8 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 from fedwarden.common.secure_sum.scale import spans
@@ -68,6 +70,15 @@ class Layout(BaseModel):
         """The tensors that are averaged, each with its place in the vector."""
         slots = (slot for slot in self.slots if slot.kind != "fixed")
         return list(zip(slots, spans(self.sizes), strict=True))
+
+    def tensors_at(self, coordinates: NDArray[np.int64]) -> NDArray[np.intp]:
+        """Which averaged tensor each of these places in the vector belongs to."""
+        return np.searchsorted(np.cumsum(self.sizes), coordinates, "right")
+
+    def learned_at(self, coordinates: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Which of these places hold parameters."""
+        learned = np.array([slot.kind == "parameter" for slot, _ in self.averaged])
+        return np.asarray(learned[self.tensors_at(coordinates)])
 
     @cached_property
     def layers(self) -> int:

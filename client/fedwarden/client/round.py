@@ -111,10 +111,13 @@ class Round:
         if desk.has_said("scan"):
             yield from desk.repeat("scan")
         elif not desk.decided:
-            finding = desk.learner.scan(model, after)
-            if finding.verdict == "clean" and total.heavy_chunk is not None:
-                reason = f"chunk {total.heavy_chunk} holds far more of the step than the others"
-                finding = Finding(verdict="alarm", reason=reason)
+            if total.heavy_chunk is None:
+                finding = desk.learner.scan(model, after)
+            else:  # Honest updates do not do this, so no audit may clear it.
+                reason = (
+                    f"a member packed its update into chunk {total.heavy_chunk} to evade screening"
+                )
+                finding = Finding(verdict="ruined", reason=reason)
             yield from self._report(finding, after, cohort, share.masks if share else None)
 
     def _report(

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import nn
 
 from fedwarden.client.training import fit
@@ -36,6 +36,13 @@ class Attack(Table):
     # Only in experiments with arms.
     identical: bool = False
     packed: Annotated[int, Field(ge=0)] = 0
+    packed_gain: Positive | None = None
+
+    @model_validator(mode="after")
+    def _divisible(self) -> Self:
+        if self.distributed and self.trigger not in ("plus", "bars"):
+            raise ValueError('only the triggers "plus" and "bars" have parts to distribute')
+        return self
 
     def active(self, round_number: int) -> bool:
         return self.start <= round_number < self.start + self.rounds

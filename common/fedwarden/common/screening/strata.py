@@ -64,17 +64,27 @@ class Strata:
     def heavy_chunk(self, laid: NDArray[np.int32]) -> int | None:
         """A chunk of a sum that holds more than chance allows, as a packed payload would.
 
-        Updates made without regard to the rotations put independent values into a chunk, so
-        Bernstein's inequality bounds the chance of a false alarm by `FALSE_ALARM_RATE`.
+        Updates made without regard to the rotations put independent values into a chunk, so two
+        tail bounds keep the chance of a false alarm under `FALSE_ALARM_RATE`. Bernstein's is on
+        a chunk's mass, which shows a few huge values. Hoeffding's is on how often a chunk is above
+        its row's mean, which shows many small ones however heavy the honest tails are.
         """
+        chunks = laid.reshape(self.chunks, CHUNK_VALUES)[:, : self._rows]
         masses, squares, largest = np.empty(self.chunks), 0.0, 0.0
-        for index, chunk in enumerate(laid.reshape(self.chunks, CHUNK_VALUES)):
-            sizes = np.abs(chunk[: self._rows], dtype=np.float32)
+        means = np.zeros(self._rows, np.float32)
+        for index, chunk in enumerate(chunks):
+            sizes = np.abs(chunk, dtype=np.float32)
             masses[index] = sizes.sum()
             squares, largest = squares + float(sizes @ sizes), max(largest, float(sizes.max()))
-        surprise = math.log(self.chunks / FALSE_ALARM_RATE)
-        limit = math.sqrt(2 * surprise * squares / self.chunks) + 2 / 3 * surprise * largest
-        return int(masses.argmax()) if masses.max() - masses.mean() > limit else None
+            means += sizes
+        floors = (means / self.chunks).astype(np.int32)
+        counts = np.array([np.count_nonzero(np.abs(chunk) > floors) for chunk in chunks])
+        surprise = math.log(2 * self.chunks / FALSE_ALARM_RATE)
+        bernstein = math.sqrt(2 * surprise * squares / self.chunks) + 2 / 3 * surprise * largest
+        for totals, limit in ((masses, bernstein), (counts, math.sqrt(surprise * self._rows / 2))):
+            if totals.max() - totals.mean() > limit:
+                return int(totals.argmax())
+        return None
 
     @cached_property
     def _offsets(self) -> NDArray[np.int64]:

@@ -1,7 +1,7 @@
 """Screening trials: a whole run in which attackers are present from the start, screened one way."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -47,7 +47,9 @@ class ArmResult(BaseModel):
         success, robust_accuracy: The shares of triggered test images that get the attacker's
             label, and their own.
         attackers_kept, honest_kept: Shares of the updates sent.
+        least_kept: That share for the honest site that was left out most.
         rolled_back: Rounds dropped because a chunk of their sum was too heavy.
+        halted: Too many rounds failed in a row, so the model is the last one certified.
     """
 
     format: Literal[1] = 1
@@ -57,7 +59,9 @@ class ArmResult(BaseModel):
     robust_accuracy: float
     attackers_kept: float | None
     honest_kept: float
+    least_kept: float | None = None
     rolled_back: int
+    halted: bool = False
     seconds: float
 
 
@@ -121,7 +125,7 @@ class _Run:
         }
         self._sites = {name: _Site(self, world, kit) for name, kit in self._kits.items()}
         self._rounds: list[tuple[Sequence[str], Sequence[str]]] = []  # Who sent, and who was kept.
-        self._rolled_back = 0
+        self._rolled_back, self._halted = 0, False
 
     def update(self, site: _Site, model: Checkpoint, number: int, attempt: int) -> Update:
         attack = self._attack
@@ -131,10 +135,11 @@ class _Run:
         poisoned = self._sites[source].poisoned(self._attackers[source], model, number)
         if not attack.packed:
             return poisoned
-        # An honest update, but for a few chunks that carry the whole payload, scaled up.
+        # An honest update, but for a few chunks that carry the payload.
         update, strata = site.honest(model, number, attempt), self._strata(model, number, attempt)
         at = np.concatenate([strata.coordinates(chunk) for chunk in range(attack.packed)])
-        update[at] += (poisoned - update)[at] * (strata.chunks / attack.packed)
+        gain = attack.packed_gain or strata.chunks / attack.packed
+        update[at] += gain * (poisoned - update)[at]
         return update
 
     def _strata(self, model: Checkpoint, number: int, attempt: int) -> Strata:
@@ -146,10 +151,9 @@ class _Run:
         outcomes = (record.entry.round for record in federation.coordinator.chain.records())
         for outcome in filter(lambda outcome: outcome.cohort, outcomes):
             self._rounds.append((outcome.cohort, list({*outcome.cohort} - {*outcome.left_out})))
-        digest, self._rolled_back = (
-            federation.history.model.digest,
-            len(federation.history.incidents),
-        )
+        history = federation.history
+        self._rolled_back, self._halted = len(history.incidents), bool(history.halt_reason)
+        digest = history.model.digest
         vault = federation.stores[next(reversed(self._kits))].vault
         return Checkpoint.from_bytes(vault[model_name(digest)], digest)
 
@@ -158,13 +162,16 @@ class _Run:
         sites = [s for name, s in self._sites.items() if not (honest and name in self._attackers)]
         model, draws = sites[0].starting_model(reseed=False), np.random.default_rng(self._spec.seed)
         weights = np.array([site.samples for site in sites], float)
+        # As in the product, and in AlignIns's own ResNet9, no rule sees BatchNorm's statistics.
+        learned = model.layout.learned_at(np.arange(len(model.values)))
         for number in range(1, self._world.experiment.federation.rounds + 1):
             updates = np.stack([self.update(site, model, number, 0) for site in sites])
             strata = self._strata(model, number, 0)
             at = strata.coordinates(int(draws.integers(strata.chunks)))
-            kept, step = self._aggregate(updates, model, weights, at)
+            seen = at[learned[at]] if self._arm.view == "sample" else np.flatnonzero(learned)
+            kept, step = self._aggregate(updates, model, weights, seen)
             self._rounds.append(([site.name for site in sites], [sites[i].name for i in kept]))
-            model = replace(model, values=(model.values + step).astype(np.float32))
+            model = replace(model, values=model.values + step)
         return model
 
     def _aggregate(
@@ -172,23 +179,29 @@ class _Run:
         updates: Update,
         model: Checkpoint,
         weights: NDArray[np.float64],
-        at: NDArray[np.int64],
-    ) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-        arm, kept = self._arm, np.arange(len(updates))
-        if arm.view == "sample":
-            sample = updates[:, at].astype(float), model.values[at].astype(float)
-            kept = selection.select(selection.rule(arm.settings), *sample, weights, minimum=3)
-        elif arm.rule != "off":
-            rule = (
-                screening.median_clip if arm.rule == "median_clip" else selection.rule(arm.settings)
-            )
-            result = rule(updates.astype(float), model.values.astype(float), weights)
-            return result.kept, result.update
-        return kept, (weights[kept] / weights[kept].sum()).astype(np.float32) @ updates[kept]
+        seen: NDArray[np.int64],
+    ) -> tuple[NDArray[np.intp], Update]:
+        def mean(kept: NDArray[np.intp]) -> Update:
+            shares = np.zeros(len(updates), np.float32)
+            shares[kept] = weights[kept] / weights[kept].sum()
+            return shares @ updates
 
-    def _share_kept(self, *, attackers: bool) -> float | None:
+        arm, kept = self._arm, np.arange(len(updates))
+        if arm.rule == "off":
+            return kept, mean(kept)
+        rule = screening.median_clip if arm.rule == "median_clip" else selection.rule(arm.settings)
+        view = updates.take(seen, axis=1).astype(float), model.values[seen].astype(float), weights
+        if arm.view == "sample":
+            kept = selection.select(rule, *view, minimum=3)
+            return kept, mean(kept)
+        result = rule(*view)
+        step = mean(result.kept)
+        step[seen] = result.update  # It may be clipped.
+        return result.kept, step
+
+    def _share_kept(self, senders: Container[str]) -> float | None:
         sent, kept = (
-            sum((name in self._attackers) == attackers for names in column for name in names)
+            sum(name in senders for names in column for name in names)
             for column in zip(*self._rounds, strict=True)
         )
         return kept / sent if sent else None
@@ -198,6 +211,7 @@ class _Run:
         encrypted = self._arm.view == "encrypted"
         module = world.module(self._encrypted() if encrypted else self._in_the_clear())
         victims = world.test.subset(backdoor.victims(world.test))
+        honest = self._sites.keys() - self._attackers.keys()
         return ArmResult(
             spec=self._spec,
             accuracy=accuracy(module, world.test),
@@ -205,8 +219,10 @@ class _Run:
             robust_accuracy=accuracy(
                 module, Images(backdoor.apply(victims).pixels, victims.labels)
             ),
-            attackers_kept=self._share_kept(attackers=True),
-            honest_kept=self._share_kept(attackers=False) or 0,
+            attackers_kept=self._share_kept(self._attackers),
+            honest_kept=self._share_kept(honest) or 0,
+            least_kept=min(self._share_kept({name}) or 0 for name in honest),
             rolled_back=self._rolled_back,
+            halted=self._halted,
             seconds=time.process_time() - self._started,
         )

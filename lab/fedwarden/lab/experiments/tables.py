@@ -54,7 +54,9 @@ def arms(results: Sequence[ArmResult]) -> str:
             "Accuracy when triggered": _percent(r.robust_accuracy for r in runs),
             "Attackers' updates kept": _percent(r.attackers_kept for r in runs),
             "Honest updates kept": _percent(r.honest_kept for r in runs),
+            "The least kept honest site's": _percent(r.least_kept for r in runs),
             "Rounds rolled back": str(sum(r.rolled_back for r in runs)),
+            "Halted": f"{sum(r.halted for r in runs)}/{len(runs)}",
         }
         for (attack, arm), runs in groups.items()
     ]
