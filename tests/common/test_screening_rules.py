@@ -141,7 +141,7 @@ def test_attackers_who_move_the_same_weights_in_different_ways_are_dropped(seed)
     updates, model, weights = cohort(20, seed=seed)
     updates[:4, :300] += np.random.default_rng(seed + 9).choice([-0.03, 0.03], (4, 300))
     updates /= np.linalg.norm(updates, axis=1, keepdims=True)
-    assert hardened.scope(updates, model, weights, guards=["collusion"]).kept.min() < 4
-    kept = hardened.scope(updates, model, weights, guards=["overlap"]).kept
+    assert hardened.scope(updates, model, weights, guards=[]).kept.min() < 4
+    kept = hardened.scope(updates, model, weights, guards=["collusion"]).kept
     assert kept.min() >= 4
     assert len(kept) >= 14

@@ -221,14 +221,17 @@ def test_a_payload_that_escapes_the_draw_is_rolled_back_though_no_audit_objects(
     class Packing(Scripted):
         def train(self, model, round_number, attempt, triggers):
             update = self.update(round_number)
-            update[Strata(6000, 0.05, (0, round_number - 1, attempt)).coordinates(0)] -= 0.2
+            if round_number > 1:
+                update[Strata(6000, 0.05, (0, round_number - 1, attempt)).coordinates(0)] -= 0.2
             return update
 
     made = kits(run={"rounds": 6}, screening={"rule": "alignins"})
     federation = Federation(made, learners(made, SIZE) | {"e": Packing("e", **SIZE)})
     federation.run()
-    summed = rounds(federation.coordinator.chain)
+    summed = rounds(federation.coordinator.chain)[1:]
     assert federation.history.step is Step.FINISHED
-    assert [o.verdict == pb.RUINED for o in summed] == ["e" not in o.left_out for o in summed]
+    assert [o.verdict == pb.RUINED for o in summed] == [
+        "e" in set(o.cohort) - set(o.left_out) for o in summed
+    ]
     assert {incident.outcome for incident in federation.history.incidents} == {"rolled_back"}
     assert "e" in federation.history.tracing.suspects

@@ -9,7 +9,7 @@ Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
-Guard = Literal["size", "peaks", "collusion", "overlap"]
+Guard = Literal["size", "peaks", "collusion"]
 Profile = Literal["default", "paper", "off"]
 
 

@@ -242,6 +242,7 @@ async def serve(
                 f"cannot listen on {listen}: the port is in use, or the address is not this "
                 "host's. Stop the other program, or choose another address with --listen."
             ) from None
+        earlier = asyncio.all_tasks()
         await server.start()
         log.info("listening on %s for %s", listen, ", ".join(kit.charter.roster))
         grace = 0
@@ -250,6 +251,9 @@ async def serve(
             grace = FLUSH_SECONDS
         finally:
             await server.stop(grace)
+            # gRPC prints a traceback for each of its tasks that is cancelled before it has ended.
+            if ending := asyncio.all_tasks() - earlier:
+                await asyncio.wait(ending, timeout=1)
     if reason := chain.history.halt_reason:
         raise HaltedError(f"the run halted: {reason}")
     log.info("run finished after round %d", chain.history.round)

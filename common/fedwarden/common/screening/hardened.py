@@ -1,7 +1,7 @@
 """AlignIns and Scope made fit to run on a sample, with no clipping. See docs/screening.md.
 
 The published rules keep a fixed share of the cohort, however honest it is. These drop only updates
-that stand out, by the rule's own scores or by four more that hold up on a small sample.
+that stand out, by the rule's own scores or by three more that hold up on a small sample.
 """
 
 from collections.abc import Callable, Collection
@@ -57,7 +57,7 @@ def _screen(
 ) -> Screened:
     if len(cohort) < 3:  # Neither of two is the odd one.
         return cohort.result(range(len(cohort)), np.zeros(len(cohort)))
-    extra = {"size": _size, "peaks": _peaks, "collusion": _collusion, "overlap": _overlap}
+    extra = {"size": _size, "peaks": _peaks, "collusion": _collusion}
     scores = np.max([*own(cohort), *(extra[guard](cohort) for guard in guards)], axis=0)
     # Most members are honest, so the better half stays whatever its scores.
     count = max(int((scores < THRESHOLD).sum()), len(cohort) // 2 + 1)
@@ -106,21 +106,28 @@ def _peaks(cohort: Cohort) -> Floats:
 
 
 def _collusion(cohort: Cohort) -> Floats:
-    """Attackers with one aim depart from the others in the same way."""
     departures = _standardised(cohort.updates / cohort.norms[:, None])
+    return np.maximum(_same_way(departures), _same_places(departures))
+
+
+def _same_way(departures: Floats) -> Floats:
+    """Attackers with one aim depart from the others in one direction."""
     return _outlying(np.sort(cosines(departures, departures))[:, -3:-1].mean(1), 0.02)
 
 
-def _overlap(cohort: Cohort) -> Floats:
+def _same_places(departures: Floats) -> Floats:
     """Attackers with parts of one trigger depart in different ways, but at the same weights."""
-    sizes = np.log1p(np.abs(_standardised(cohort.updates / cohort.norms[:, None])))
+    sizes = np.log1p(np.abs(departures))
     sizes -= sizes.mean(0)
     sizes -= sizes.mean(1, keepdims=True)
-    pairs = ~np.eye(len(cohort), dtype=bool)
+    pairs = ~np.eye(len(sizes), dtype=bool)
     ties = np.zeros(pairs.shape)
     ties[pairs] = np.maximum(_outlying(cosines(sizes, sizes)[pairs], 0.01), 0)
     # Two honest sites are often alike by chance. Three that are all alike seldom are.
-    triangles = np.einsum("ij,jk,ki->i", *[ties**2] * 3) ** (1 / 6)
+    squares = ties**2
+    triangles = (squares @ squares * squares).sum(1) ** (1 / 6)
     # A larger cohort has more of both by chance.
-    chance = min(1, USUAL_COHORT / len(cohort))
-    return np.maximum(triangles * chance**0.4, ties.max(1) / PAIR_DISCOUNT * chance**0.1)
+    chance = min(1, USUAL_COHORT / len(sizes))
+    return np.asarray(
+        np.maximum(triangles * chance**0.4, ties.max(1) / PAIR_DISCOUNT * chance**0.1)
+    )
