@@ -33,6 +33,7 @@ def study(tmp_path_factory):
         ("apply a federation.toml", "federation.toml is not a bulletin"),
         ("remove . c", "Admit another site first"),
         ("export a .", "is a directory"),
+        ("export a new/", "add a file name"),
         ("export a m.safetensors", "no certified model yet"),
     ],
 )

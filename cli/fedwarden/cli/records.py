@@ -12,7 +12,15 @@ from fedwarden.cli.options import AsJson, ImagesPath, KitPath, TaskSpec
 from fedwarden.cli.parties import task_source
 
 SHOWN_INPUTS = 6
-Output = Annotated[Path, typer.Argument(metavar="FILE", dir_okay=False, help="The file to write.")]
+
+
+def _file(name: str) -> Path:
+    if name.endswith("/") or Path(name).is_dir():
+        raise typer.BadParameter(f"{name} is a directory; add a file name")
+    return Path(name)
+
+
+Output = Annotated[Path, typer.Argument(metavar="FILE", parser=_file, help="The file to write.")]
 
 
 def status(
