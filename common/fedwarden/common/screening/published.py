@@ -42,10 +42,11 @@ def direction_alignment(cohort: Cohort) -> Floats:
 
 def sign_alignment(cohort: Cohort, top: float = 0.3) -> Floats:
     """AlignIns's MPSA: the share of each update's largest values that have the majority's sign."""
-    signs = np.sign(cohort.updates).astype(np.int8)
+    signs = (cohort.updates > 0).view(np.int8) - (cohort.updates < 0).view(np.int8)
+    agrees = signs == np.sign(signs.sum(0, np.int32)).astype(np.int8)
     count = max(1, int(top * signs.shape[1]))
-    largest = np.argpartition(np.abs(cohort.updates), -count, axis=1)[:, -count:]
-    return np.asarray(np.take_along_axis(signs == np.sign(signs.sum(0)), largest, 1).mean(1))
+    largest = (np.argpartition(np.abs(update), -count)[-count:] for update in cohort.updates)
+    return np.array([row[at].mean() for row, at in zip(agrees, largest, strict=True)])
 
 
 def _deviations(scores: Floats) -> Floats:
@@ -71,9 +72,11 @@ def scope(
 
 def scope_distances(cohort: Cohort, power: float = 2) -> Floats:
     """Cosine distances between the updates' sharpened relative changes."""
-    sizes = np.abs(cohort.model + cohort.updates) + np.abs(cohort.model)
-    relative = cohort.updates / np.where(sizes > 0, sizes, 1)
-    sharpened = np.sign(relative) * np.abs(relative) ** power
+    sharpened, before = np.zeros_like(cohort.updates), np.abs(cohort.model)
+    for update, row in zip(cohort.updates, sharpened, strict=True):  # A row at a time, for memory.
+        sizes = np.abs(cohort.model + update) + before
+        np.divide(update, sizes, out=row, where=sizes > 0)
+        np.copysign(np.abs(row) ** power, row, out=row)
     return 1 - cosines(sharpened, sharpened)
 
 
@@ -99,6 +102,6 @@ def multi_krum(
     count = len(cohort)
     dropped = max(0, (count - 3) // 2) if attackers is None else min(attackers, max(0, count - 1))
     squares = cohort.norms**2
-    distances = squares[:, None] + squares - 2 * cohort.updates @ cohort.updates.T
+    distances = squares[:, None] + squares - 2 * (cohort.updates @ cohort.updates.T)
     scores = np.sort(distances)[:, 1 : max(2, count - dropped - 1)].sum(1)
     return cohort.result(np.sort(np.argsort(scores, kind="stable")[: count - dropped]), scores)

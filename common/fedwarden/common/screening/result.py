@@ -49,7 +49,7 @@ class Cohort:
         if not (np.isfinite(self.model).all() and np.isfinite(shares).all() and (shares > 0).all()):
             raise ValueError("the model must be finite, and every weight positive")
         with np.errstate(over="ignore", invalid="ignore"):
-            norms = np.sqrt(np.einsum("ij,ij->i", every, every))
+            norms = _norms(every)
         self._count, self._usable = len(every), np.flatnonzero(np.isfinite(norms) & (norms > 0))
         self.updates = every if len(self._usable) == len(every) else every[self._usable]
         self.norms, self.weights = norms[self._usable], shares[self._usable]
@@ -69,5 +69,9 @@ class Cohort:
 
 def cosines(vectors: Floats, others: Floats) -> Floats:
     """Between each row of `vectors` and each of `others`; 0 where either is zero."""
-    lengths = np.outer(np.linalg.norm(vectors, axis=1), np.linalg.norm(others, axis=1))
+    lengths = np.outer(_norms(vectors), _norms(others))
     return np.asarray(vectors @ others.T / np.where(lengths > 0, lengths, 1))
+
+
+def _norms(vectors: Floats) -> Floats:
+    return np.asarray(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)))
