@@ -77,10 +77,15 @@ def cores():
 
 def screening():
     sizes = [10 * size for size in shapes.sizes("1M")]
-    sealed, screened = (
-        cpu(federation(sizes, 20, 2, screening={"rule": rule})) for rule in ("off", "alignins")
-    )
-    print(f"20 clients, 10M values: {sealed:.1f} s of CPU sealed and {screened:.1f} s screened")
+    for _ in range(3):  # In turn, since the machine's speed drifts by more than the difference.
+        sealed, screened = (
+            cpu(federation(sizes, 20, 3, screening={"rule": rule})) for rule in ("off", "alignins")
+        )
+        print(
+            f"20 clients, 10M values: {sealed:.1f} s of CPU sealed and {screened:.1f} s screened, "
+            f"{screened / sealed - 1:+.0%}",
+            flush=True,
+        )
 
 
 def memory():
