@@ -101,7 +101,8 @@ def test_the_kept_set_is_topped_up_by_score_and_never_with_an_oversized_update()
 @given(st.integers(1, 400_000), st.floats(0.01, 0.5), st.integers(0, 99))
 def test_chunks_share_out_the_model_fairly_and_within_the_budget(values, budget, seed):
     strata, vector = Strata(values, budget, (seed,)), np.arange(1, values + 1, dtype=np.int32)
-    laid = strata.spread(vector)
+    laid = strata.spread(vector, out=np.full(strata.length, -1, np.int32))
+    assert laid.min() >= 0
     assert (strata.gather(laid) == vector).all()
     chunk = laid.reshape(-1, CHUNK_VALUES)[seed % strata.chunks]
     at = strata.coordinates(seed % strata.chunks)

@@ -96,7 +96,8 @@ class Exchange:
         strata = Strata.of(history)
         channel = self._channel(agreed, strata.length)
         if steps is not None and not desk.fixed:
-            yield from self._upload(channel, wire.UPDATE, strata.spread(steps), masks=None)
+            laid = strata.spread(steps, out=channel.total)  # The sum overwrites it later.
+            yield from self._upload(channel, wire.UPDATE, laid, masks=None)
         yield from desk.until(lambda: desk.fixed)
         if self._share:
             yield from desk.say("reveal", pb.Reveal(nonce=self._share.nonce))
@@ -116,7 +117,7 @@ class Exchange:
         yield from desk.commit("kept set", repr(kept).encode())
         laid = yield from self._download(channel, wire.UPDATE, kept)
         weight = np.float32(sum(cohort.weights[name] for name in kept))
-        return Total(strata.gather(laid), limits / weight, strata.heavy_chunk(laid))
+        return Total(strata.gather(laid, out=steps), limits / weight, strata.heavy_chunk(laid))
 
     def _screen(
         self, channel: Channel, chunk: int, at: NDArray[np.int64], limits: NDArray[np.float32]

@@ -45,21 +45,30 @@ class Strata:
         found = np.arange(self._rows) * self.chunks + (chunk + self._offsets) % self.chunks
         return found[found < self._values]
 
-    def spread(self, vector: NDArray[np.int32]) -> NDArray[np.int32]:
-        rows = np.zeros((self._rows, self.chunks), np.int32)
-        rows.ravel()[: self._values] = vector
-        laid = np.zeros((self.chunks, CHUNK_VALUES), np.int32)
+    def spread(
+        self, vector: NDArray[np.int32], out: NDArray[np.int32] | None = None
+    ) -> NDArray[np.int32]:
+        """Lay `vector` out, in `out` if there is one: fresh memory costs more than the work."""
+        laid = (np.empty(self.length, np.int32) if out is None else out).reshape(self.chunks, -1)
+        laid[:, self._rows :] = 0
         for block in self._blocks:
-            laid[:, block] = _rotated(rows[block], self._offsets[block]).T
+            rows = vector[block.start * self.chunks : block.stop * self.chunks]
+            if padding := -len(rows) % self.chunks:
+                rows = np.pad(rows, (0, padding))
+            laid[:, block] = _rotated(rows.reshape(-1, self.chunks), self._offsets[block]).T
         return laid.ravel()
 
-    def gather(self, laid: NDArray[np.int32]) -> NDArray[np.int32]:
+    def gather(
+        self, laid: NDArray[np.int32], out: NDArray[np.int32] | None = None
+    ) -> NDArray[np.int32]:
         """Undo `spread`."""
         chunks = laid.reshape(self.chunks, CHUNK_VALUES)
-        rows = np.empty((self._rows, self.chunks), np.int32)
+        vector = np.empty(self._values, np.int32) if out is None else out
         for block in self._blocks:
-            rows[block] = _rotated(chunks[:, block].T, -self._offsets[block] % self.chunks)
-        return rows.ravel()[: self._values]
+            rows = _rotated(chunks[:, block].T, -self._offsets[block] % self.chunks)
+            part = vector[block.start * self.chunks : block.stop * self.chunks]
+            part[:] = rows.ravel()[: len(part)]
+        return vector
 
     def heavy_chunk(self, laid: NDArray[np.int32]) -> int | None:
         """A chunk of a sum that holds more than chance allows, as a packed payload would.
