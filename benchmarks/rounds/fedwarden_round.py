@@ -40,9 +40,9 @@ def prepare(sizes, clients):
             yield channel.total
 
     def one_round(update):
-        keys = [X25519PrivateKey.generate() for _ in names]
-        public = [key.public_key().public_bytes_raw() for key in keys]
-        masks = [Masks(key, public) for key in keys]
+        keys = {name: X25519PrivateKey.generate() for name in names}
+        public = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
+        masks = [Masks(name, key, public) for name, key in keys.items()]
         flat = [np.concatenate(update(client)) for client in range(clients)]
 
         def marks(client):

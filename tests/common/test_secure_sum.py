@@ -15,9 +15,9 @@ SECRET = bytes(range(32))
 
 def uploads(vectors, context=b"sum"):
     keys = {name: X25519PrivateKey.generate() for name in vectors}
-    public = [key.public_key().public_bytes_raw() for key in keys.values()]
+    public = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
     channel = Channel(SECRET, context, list(vectors), len(vectors["0"]))
-    return {n: list(channel.upload(n, v, Masks(keys[n], public))) for n, v in vectors.items()}
+    return {n: list(channel.upload(n, v, Masks(n, keys[n], public))) for n, v in vectors.items()}
 
 
 def add(uploaded, length):
@@ -116,7 +116,7 @@ def test_a_malformed_piece_leaves_the_sum_untouched(junk):
 
 def test_a_predictable_mask_key_is_refused():
     with pytest.raises(PeerError):
-        Masks(X25519PrivateKey.generate(), [bytes(32)])
+        Masks("a", X25519PrivateKey.generate(), {"b": bytes(32)})
 
 
 def average(updates, weights, sizes, extra_marks=()):

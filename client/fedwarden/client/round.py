@@ -98,7 +98,8 @@ class Round:
             # Uploads to two cohorts would let their sums be subtracted.
             yield from desk.commit("cohort", cohort.digest)
             stored = self._shelf.vault[self._shelf.note("update")]
-            masks = Masks(X25519PrivateKey.from_private_bytes(stored[:KEY_BYTES]), cohort.mask_keys)
+            key = X25519PrivateKey.from_private_bytes(stored[:KEY_BYTES])
+            masks = Masks(self._name, key, cohort.mask_keys)
             share = Share(np.frombuffer(stored, np.float32, offset=KEY_BYTES), masks, self._nonce)
         total = yield from Exchange(desk, model, cohort, share).run()
         run = self._history.charter.run

@@ -1,6 +1,6 @@
 """What both ends of a connection must agree on."""
 
-PROTOCOL = 1
+PROTOCOL = 2
 HEARTBEAT_SECONDS = 5
 PARCEL_BYTES = 1 << 20
 

@@ -47,7 +47,7 @@ class Cohort:
         if len(self.ready) < run.min_cohort:
             raise PeerError(f"a cohort of {len(self.ready)} is below the minimum, {run.min_cohort}")
         self.members = tuple(statement.signer for statement in self.ready)
-        self.mask_keys = [statement.says.ready.mask_key for statement in self.ready]
+        self.mask_keys = {s.signer: s.says.ready.mask_key for s in self.ready}
         # The ready messages name the round and attempt, so this digest is unique to them.
         hashes = (hashlib.sha256(statement.signed.body).digest() for statement in self.ready)
         self.digest = hashlib.sha256(b"".join(hashes)).digest()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from fedwarden.common.ledger.cohort import MAX_SAMPLES
 from fedwarden.common.ledger.history import History, Step
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
@@ -58,7 +59,8 @@ def metrics(entry: pb.Entry) -> Metrics | None:
     if not shares or len(shares) < len(entry.round.cohort):
         return None
     correct, examples, loss = (sum(column) % 2**64 for column in zip(*shares, strict=True))
-    if not examples or correct > examples:
+    # Masks that do not cancel leave random 64-bit numbers.
+    if not correct <= examples or not 0 < examples <= len(shares) * MAX_SAMPLES:
         return None
     return Metrics(correct / examples, loss / LOSS_SCALE / examples)
 
