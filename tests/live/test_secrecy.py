@@ -10,10 +10,11 @@ from fedwarden.common import storage
 from fedwarden.common.effects import Keep
 from fedwarden.common.errors import HaltedError
 from fedwarden.common.secure_sum import bfv, chunks
+from fedwarden.common.secure_sum.adder import add_all, split
 from fedwarden.common.secure_sum.channel import group_cipher
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.server.machine import Coordinator, Received
-from support import live
+from support import live, unprotected
 from support.kits import coordinator_kit
 from support.scripted import Scripted, held_model, learners
 
@@ -33,36 +34,86 @@ def curious(seen, kept):
     return Curious
 
 
-def test_the_coordinators_kit_state_logs_and_traffic_hold_no_secret_or_model(kits, caplog):
+def readings(data):
+    """Every way in which `data` could hold an update or a sum as plain numbers, without a key."""
+    for dtype in ("<f4", "<f8", "<i4", "<i8"):
+        yield np.frombuffer(data, dtype, len(data) // np.dtype(dtype).itemsize)
+    if len(data) >= 8 * chunks.SLOTS:
+        yield chunks.unpack(np.frombuffer(data, "<i8", chunks.SLOTS))
+
+
+def shows(data, vector):
+    """Whether some reading of `data` follows `vector`, at whatever scale."""
+    candidates = (numbers[: len(vector)] for numbers in readings(data))
+    ranked = (np.argsort(np.argsort(c)) for c in candidates if len(c) == len(vector))
+    return any(abs(np.corrcoef(ranks, vector)[0, 1]) > 0.2 for ranks in ranked)
+
+
+def leaks(kits, caplog):
+    """Run a federation in which d catches up, and list what its coordinator could read."""
     caplog.set_level("DEBUG", "fedwarden")
     made, seen, kept = kits("abcd", deadlines={"join": 0.2}), [], []
 
     class Waits(Scripted):  # Holds round 2 open until d is in, so that d must catch up.
         def train(self, model, round_number, *rest):
             if round_number == 2:
-                parties["d"] = live.in_thread(live.runner.run, made["d"], Scripted("d"))
+                parties["d"] = live.in_thread(live.runner.run, made["d"], scripted["d"])
                 live.wait_until(lambda: any(event.member == "d" for event in seen))
             return super().train(model, round_number, *rest)
 
-    parties = live.start(
-        made, {"a": Waits("a"), "b": Scripted("b"), "c": Scripted("c")}, curious(seen, kept)
-    )
+    scripted = learners(made, {"size": 1000}) | {"a": Waits("a", size=1000)}
+    parties = live.start(made, {name: scripted[name] for name in "abc"}, curious(seen, kept))
     parties["coordinator"].result(120)
     assert not live.finish(parties)
     assert any(event.message.parcel.item.startswith("secret") for event in seen)
 
     history = made["d"].chain().history
     shelf = Shelf(storage.Vault(made["d"].state), history)
-    vectors = [shelf.model(digest).values for digest in history.needed] + [Scripted("a").update(1)]
-    secrets = [shelf.secret, *(vector[:6].tobytes() for vector in vectors)]
+    updates = {name: scripted[name].update(1) for name in "abc"}
+    stored = {
+        "the group secret": [shelf.secret],
+        "a model": [shelf.model(digest).values[:6].tobytes() for digest in history.needed],
+    }
+    at_a_client = b"".join(path.read_bytes() for path in made["a"].state.glob("vault/*"))
+    assert all(form in at_a_client for forms in stored.values() for form in forms)
+
     files = [path.read_bytes() for path in coordinator_kit(made).path.rglob("*") if path.is_file()]
     traffic = [event.message.SerializeToString() for event in seen]
     everything = b"".join([*files, *kept, *traffic, caplog.text.encode()])
-    at_a_client = b"".join(path.read_bytes() for path in made["a"].state.glob("vault/*"))
-    assert all(secret in at_a_client for secret in secrets[:-1])
-    for secret in secrets:
-        for form in (secret, secret.hex().encode(), base64.b64encode(secret)):
-            assert form not in everything
+    found = {
+        what
+        for what, forms in (stored | {"an update": [updates["a"][:6].tobytes()]}).items()
+        for form in forms
+        if any(text in everything for text in (form, form.hex().encode(), base64.b64encode(form)))
+    }
+    # Uploads are fixed-point integers, which no search for an update's own bytes would find.
+    round_1 = [e for e in seen if e.message.parent == made["d"].chain().heads[2]]
+    uploads = {e.member: e.message.upload for e in round_1 if e.message.upload.sum == wire.UPDATE}
+    assert uploads.keys() == updates.keys()
+    if any(shows(uploads[name].data, updates[name]) for name in updates):
+        found.add("an update")
+    if shows(add_all(split(upload.data) for upload in uploads.values()), sum(updates.values())):
+        found.add("the sum")
+    return found
+
+
+def test_the_coordinators_kit_state_logs_and_traffic_hold_no_secret_or_model(kits, caplog):
+    assert leaks(kits, caplog) == set()
+
+
+def test_with_encryption_off_that_search_finds_the_sum(kits, caplog):
+    with unprotected.no_encryption():
+        assert leaks(kits, caplog) == {"the sum"}
+
+
+def test_with_masks_off_too_that_search_finds_each_update(kits, caplog):
+    with unprotected.no_encryption(), unprotected.no_masks():
+        assert leaks(kits, caplog) == {"the sum", "an update"}
+
+
+def test_with_sealing_off_that_search_finds_the_secret_and_the_model(kits, caplog):
+    with unprotected.no_sealing():
+        assert leaks(kits, caplog) == {"the group secret", "a model"}
 
 
 def test_one_upload_decrypted_with_a_clients_key_is_unrelated_to_the_update(kits):

@@ -24,16 +24,15 @@ from fedwarden.client.shelf import Shelf
 from fedwarden.common.errors import FedwardenError
 from fedwarden.common.ledger import statements
 from fedwarden.common.ledger.history import Step
-from fedwarden.common.secure_sum import bfv, channel
 from fedwarden.lab.federation import COORDINATOR, Federation
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
 from fedwarden.server.machine import Disconnected, Received
 from support.kits import make_kits
 from support.scripted import Scripted, backdoored
+from support.unprotected import no_encryption
 
 CALM_STEPS = 5000
-MASK = (1 << bfv.PLAIN_BITS) - 1
 
 
 class ViolationError(Exception):
@@ -49,16 +48,6 @@ def require(condition, promise):
         raise ViolationError(promise)
 
 
-class _Total:
-    values = 0
-
-    def add(self, data):
-        self.values = (self.values + np.frombuffer(data, "<i8", bfv.DEGREE)) & MASK
-
-    def to_bytes(self):
-        return self.values.tobytes().ljust(bfv.SUM_BYTES, b"\0")
-
-
 @lru_cache
 def _remembering_key(raw):
     return SimpleNamespace(verify=lru_cache(256)(Ed25519PublicKey.from_public_bytes(raw).verify))
@@ -66,13 +55,8 @@ def _remembering_key(raw):
 
 @contextmanager
 def _quick():
-    cipher = SimpleNamespace(
-        encrypt=lambda slots: (slots & MASK).tobytes().ljust(bfv.FRESH_BYTES, b"\0"),
-        decrypt=lambda data: np.frombuffer(data, "<i8", bfv.DEGREE),
-    )
     with ExitStack() as stack:
-        stack.enter_context(patch.object(channel, "group_cipher", lambda _: cipher))
-        stack.enter_context(patch.object(bfv, "Total", _Total))
+        stack.enter_context(no_encryption())
         keys = SimpleNamespace(from_public_bytes=_remembering_key)
         stack.enter_context(patch.object(statements, "Ed25519PublicKey", keys))
         logging.disable()
