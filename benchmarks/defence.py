@@ -11,11 +11,11 @@ import torch
 
 from fedwarden.client import Task
 from fedwarden.client.learner import TorchLearner
-from fedwarden.client.ports import Reference
-from fedwarden.client.training import pick_device
-from fedwarden.common.secure_sum import scale
+from fedwarden.client.protocol.interfaces import Reference
+from fedwarden.client.training.loop import pick_device
+from fedwarden.common.secure_sum import quantisation
 from fedwarden.lab import datasets, models
-from fedwarden.lab.processes import COMMAND, found_locally
+from fedwarden.lab.local.processes import COMMAND, found_locally
 
 ROUNDS, INVITED, AUDITS = 20, 0.5, 2  # The paper's setting, with the default schedule.
 
@@ -42,8 +42,12 @@ def costs(charter, labels, width):
     for number in range(1, 6):
         references.insert(0, Reference(number - 1, model, audited=number == 1))
         update, epoch = timed(learner.train, model, number, 0, ())
-        limits = scale.ranges(scale.marks(scale.peaks(update, model.layout.sizes)), 1)
-        model = model.advance(scale.quantise(update, model.layout.sizes, limits, 1), limits, 1)
+        limits = quantisation.ranges(
+            quantisation.marks(quantisation.peaks(update, model.layout.sizes)), 1
+        )
+        model = model.advance(
+            quantisation.quantise(update, model.layout.sizes, limits, 1), limits, 1
+        )
         learner.quality(model)  # For the metrics, with or without a defence.
         _, scan = timed(learner.scan, references[0].model, model)
     _, check = timed(learner.quality, references[-1].model)

@@ -12,8 +12,8 @@ from statistics import median
 import peers
 import shapes
 
-from fedwarden.common.kit import Kit
-from fedwarden.lab.processes import found_locally
+from fedwarden.common.membership.kit import Kit
+from fedwarden.lab.local.processes import found_locally
 
 MAX_PROCESSES = 5
 

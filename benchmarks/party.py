@@ -14,14 +14,14 @@ from pathlib import Path
 
 import numpy as np
 
-from fedwarden.client import runner
-from fedwarden.client.checkpoint import Checkpoint
-from fedwarden.client.defence import step_scan
-from fedwarden.client.layout import Layout, Slot
-from fedwarden.client.ports import Quality
-from fedwarden.common.kit import Kit
+from fedwarden.client.defence.default import norm_scan
+from fedwarden.client.model.checkpoint import Checkpoint
+from fedwarden.client.model.layout import Layout, Slot
+from fedwarden.client.protocol.interfaces import Quality
+from fedwarden.client.transport import runner
+from fedwarden.common.membership.kit import Kit
 from fedwarden.common.monitoring.monitor import Observer
-from fedwarden.server.service import serve
+from fedwarden.server.transport.service import serve
 
 
 class Meter(Observer):
@@ -64,7 +64,7 @@ class Untrained:
         return Quality(1, 2, 1.0)
 
     def scan(self, before, after):
-        return step_scan.scan(after, 2)
+        return norm_scan.scan(after, 2)
 
 
 def main(folder, sizes, *names):

@@ -6,7 +6,7 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from common import measure
-from fedwarden.common.secure_sum import scale
+from fedwarden.common.secure_sum import quantisation
 from fedwarden.common.secure_sum.adder import Adder
 from fedwarden.common.secure_sum.channel import Channel, group_cipher
 from fedwarden.common.secure_sum.chunks import BINS
@@ -46,16 +46,17 @@ def prepare(sizes, clients):
         flat = [np.concatenate(update(client)) for client in range(clients)]
 
         def marks(client):
-            return scale.marks(scale.peaks(flat[client], sizes))
+            return quantisation.marks(quantisation.peaks(flat[client], sizes))
 
         def steps(client):
-            return scale.quantise(flat[client], sizes, limits[client], 1 / clients)
+            return quantisation.quantise(flat[client], sizes, limits[client], 1 / clients)
 
         limits = [
-            scale.ranges(h, clients) for h in secure_sum(b"scale", len(sizes) * BINS, marks, masks)
+            quantisation.ranges(h, clients)
+            for h in secure_sum(b"scale", len(sizes) * BINS, marks, masks)
         ]
         for total in secure_sum(b"update", sum(sizes), steps, masks):
-            average = scale.restore(total, sizes, limits[0])
+            average = quantisation.restore(total, sizes, limits[0])
         return [average], *sent
 
     return one_round

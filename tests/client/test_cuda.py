@@ -7,10 +7,10 @@ from torch.utils.data import TensorDataset
 
 from fedwarden.client import Task
 from fedwarden.client.learner import TorchLearner
-from fedwarden.client.shelf import model_name
-from fedwarden.client.training import pick_device, proximal
+from fedwarden.client.protocol.store import model_name
+from fedwarden.client.training.loop import pick_device, proximal
 from fedwarden.common.ledger.history import Step
-from fedwarden.lab.federation import Federation
+from fedwarden.lab.local.federation import Federation
 from support import attacked_task
 from support.odd_task import Odd
 from support.scripted import outcomes
@@ -33,7 +33,7 @@ def test_cpu_and_cuda_sites_remove_a_backdoor_and_hold_the_same_bits(kits, rule)
     assert (number, labels) == (10, (attacked_task.TARGET,))
     assert outcome in ("repaired", "rolled_back")
     final = model_name(federation.history.model.digest)
-    assert len({federation.stores[name].vault[final] for name in made}) == 1
+    assert len({federation.stores[name].blobs[final] for name in made}) == 1
 
 
 class Recurrent(nn.Module):

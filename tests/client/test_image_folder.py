@@ -8,8 +8,8 @@ from PIL import Image
 
 from fedwarden.client import image_folder
 from fedwarden.client.image_folder import ImageFolder
+from fedwarden.common.config.settings import Images
 from fedwarden.common.errors import SetupError
-from fedwarden.common.settings import Images
 
 LABELS = ["cat", "dog", "élan"]
 

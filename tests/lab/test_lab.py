@@ -7,14 +7,14 @@ import torch
 from distributed import LocalCluster
 from PIL import Image
 
-from fedwarden.common import documents
+from fedwarden.common.config import documents
+from fedwarden.common.config.settings import Training
 from fedwarden.common.errors import SetupError
-from fedwarden.common.settings import Training
 from fedwarden.lab import datasets, models
-from fedwarden.lab.attacks import Attack, Attacker
-from fedwarden.lab.experiments import sweep, tables, trial
+from fedwarden.lab.attacks.attacker import Attack, Attacker
+from fedwarden.lab.attacks.triggers import Backdoor
+from fedwarden.lab.experiments import incident_trial, sweep, tables
 from fedwarden.lab.experiments.config import Experiment
-from fedwarden.lab.triggers import Backdoor
 from support.commands import ROOT
 
 VIEWS = ["whole", "sample", "encrypted"]
@@ -66,7 +66,7 @@ def test_a_sweep_resumes_and_gives_the_same_results_on_dask(tmp_path, monkeypatc
         )
     assert (remote.accuracy, remote.success) == (undefended.accuracy, undefended.success)
 
-    monkeypatch.setattr(trial, "run", lambda *_: pytest.fail("a trial ran again"))
+    monkeypatch.setattr(incident_trial, "run", lambda *_: pytest.fail("a trial ran again"))
     assert sweep.run(experiment, tmp_path / "out", tmp_path / "cache", jobs=1) == results
 
 
@@ -100,7 +100,7 @@ def test_the_papers_network_has_the_published_shape():
 
 @pytest.mark.parametrize("dirichlet", [None, 0.1])
 def test_a_split_gives_out_every_image_once(dirichlet):
-    data = datasets.Images(torch.arange(2000), torch.arange(2000) % 10)
+    data = datasets.ImageSet(torch.arange(2000), torch.arange(2000) % 10)
     shares = datasets.split(data, 10, seed=0, dirichlet=dirichlet)
     assert sorted(torch.cat([share.pixels for share in shares]).tolist()) == list(range(2000))
     commonest = np.mean([share.labels.bincount().max() / len(share) for share in shares])

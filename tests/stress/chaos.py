@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from fedwarden.common.kit import Kit
+from fedwarden.common.membership.kit import Kit
 from fedwarden.common.monitoring import status
 from stress.network import SERVER_NAME, Network
 from support.commands import ROOT, fedwarden

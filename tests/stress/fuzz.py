@@ -16,18 +16,18 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from fedwarden.client.shelf import genuine
-from fedwarden.common import documents
-from fedwarden.common.bulletin import Bulletin
-from fedwarden.common.charter import Charter
+from fedwarden.client.protocol.store import matches_name
+from fedwarden.common.config import documents
+from fedwarden.common.config.charter import Charter
 from fedwarden.common.errors import FedwardenError
 from fedwarden.common.ledger import decisions, statements, summary
 from fedwarden.common.membership import joining
+from fedwarden.common.membership.bulletin import Bulletin
 from fedwarden.common.secure_sum.adder import Adder
 from fedwarden.common.secure_sum.channel import Channel
-from fedwarden.lab.federation import COORDINATOR, Federation
+from fedwarden.lab.local.federation import COORDINATOR, Federation
 from fedwarden.proto.v1 import ledger_pb2 as pb
-from fedwarden.server.machine import Received
+from fedwarden.server.protocol.machine import Received
 from support.kits import make_kits
 from support.scripted import learners
 
@@ -157,9 +157,9 @@ class Fuzzer:
 
     def checkpoint(self):
         name, content = next(
-            i for i in self.federation.stores["a"].vault.items() if "model" in i[0]
+            i for i in self.federation.stores["a"].blobs.items() if "model" in i[0]
         )
-        genuine(name, mutate_bytes(content, self.rng))
+        matches_name(name, mutate_bytes(content, self.rng))
 
     def message(self):
         """Slip a mutant of the next message into a federation that is running."""

@@ -20,14 +20,14 @@ from unittest.mock import patch
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from fedwarden.client.shelf import Shelf
+from fedwarden.client.protocol.store import ClientStore
 from fedwarden.common.errors import FedwardenError
 from fedwarden.common.ledger import statements
 from fedwarden.common.ledger.history import Step
-from fedwarden.lab.federation import COORDINATOR, Federation
+from fedwarden.lab.local.federation import COORDINATOR, Federation
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
-from fedwarden.server.machine import Disconnected, Received
+from fedwarden.server.protocol.machine import Disconnected, Received
 from support.kits import make_kits
 from support.scripted import Scripted, backdoored
 from support.unprotected import no_encryption
@@ -221,8 +221,8 @@ class Storm(Federation):
                 once = np.allclose(after.values - before.values, mean, atol=1e-3)
                 require(once and before.digest == subject, "each round is applied exactly once")
         if history.step is Step.FINISHED:
-            shelf = Shelf(self.stores[self.honest[0]].vault, history)
-            require(not backdoored(shelf.model(history.model.digest)), "no backdoor is released")
+            store = ClientStore(self.stores[self.honest[0]].blobs, history)
+            require(not backdoored(store.model(history.model.digest)), "no backdoor is released")
         else:  # The storm, or the attacker, may have cost every round. The calm may not.
             undecided = [
                 i for i in history.incidents if i.outcome == "rolled_back" and not i.labels

@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedwarden.client import Task
-from fedwarden.client.training import fit
-from fedwarden.common.settings import Training
+from fedwarden.client.training.loop import fit
+from fedwarden.common.config.settings import Training
 
 LABELS, TARGET, FEATURES = 4, 3, 40
 

@@ -6,7 +6,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from fedwarden.lab.processes import COMMAND, free_port
+from fedwarden.lab.local.processes import COMMAND, free_port
 
 ROOT = Path(__file__).parents[2]
 

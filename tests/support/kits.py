@@ -1,6 +1,6 @@
-from fedwarden.common.kit import Kit
 from fedwarden.common.membership import founding
-from fedwarden.lab.processes import free_port
+from fedwarden.common.membership.kit import Kit
+from fedwarden.lab.local.processes import free_port
 
 
 def make_kits(folder, names, **settings):

@@ -5,11 +5,11 @@ import threading
 import time
 from concurrent.futures import Future
 
-from fedwarden.client import runner
-from fedwarden.client.machine import Client
-from fedwarden.common import storage
-from fedwarden.server.machine import Coordinator
-from fedwarden.server.service import serve
+from fedwarden.client.protocol.machine import Client
+from fedwarden.client.transport import runner
+from fedwarden.common.storage import disk
+from fedwarden.server.protocol.machine import Coordinator
+from fedwarden.server.transport.service import serve
 from support.kits import coordinator_kit
 from support.scripted import held_model
 
@@ -48,7 +48,7 @@ def run(kits, learners, coordinator=Coordinator, machines=None):
 
 
 def final_model(kit):
-    return held_model(storage.Vault(kit.state), kit.chain().history)
+    return held_model(disk.BlobStore(kit.state), kit.chain().history)
 
 
 def wait_until(condition):

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedwarden.client.checkpoint import Checkpoint
-from fedwarden.client.findings import CurvePoint, Finding, Trigger
-from fedwarden.client.layout import Layout, Slot
-from fedwarden.client.ports import Quality, TrainingError
-from fedwarden.client.shelf import model_name
-from fedwarden.lab.federation import Federation
+from fedwarden.client.defence.findings import CurvePoint, Finding, Trigger
+from fedwarden.client.model.checkpoint import Checkpoint
+from fedwarden.client.model.layout import Layout, Slot
+from fedwarden.client.protocol.interfaces import Quality, TrainingError
+from fedwarden.client.protocol.store import model_name
+from fedwarden.lab.local.federation import Federation
 
 LABEL = 4
 LAYERS = 3
@@ -114,12 +114,12 @@ def federate(kits, everyone=None, kind=Federation, **own):
     return kind(kits, learners(kits, everyone, **own))
 
 
-def held_model(vault, history):
-    return Checkpoint.from_bytes(vault[model_name(history.model.digest)], history.model.digest)
+def held_model(blobs, history):
+    return Checkpoint.from_bytes(blobs[model_name(history.model.digest)], history.model.digest)
 
 
 def final_model(federation, name="a"):
-    return held_model(federation.stores[name].vault, federation.history)
+    return held_model(federation.stores[name].blobs, federation.history)
 
 
 def outcomes(history):

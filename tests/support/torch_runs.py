@@ -1,9 +1,9 @@
 """In-process federations of real torch tasks, on CUDA where there is one."""
 
-from fedwarden.client.binding import state_dict
 from fedwarden.client.learner import TorchLearner
-from fedwarden.client.training import pick_device
-from fedwarden.lab.federation import Federation
+from fedwarden.client.training.adapter import state_dict
+from fedwarden.client.training.loop import pick_device
+from fedwarden.lab.local.federation import Federation
 from support.scripted import final_model
 
 DEVICE = pick_device("auto")

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from fedwarden.common import identity
+from fedwarden.common.membership import identity
 from fedwarden.common.secure_sum import bfv, channel
 from fedwarden.common.secure_sum.masks import Masks
 

@@ -10,7 +10,7 @@ from fedwarden.cli import options
 from fedwarden.common.errors import SetupError
 
 if TYPE_CHECKING:
-    from fedwarden.common.charter import Charter
+    from fedwarden.common.config.charter import Charter
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder for the charter and kits.")]
 
@@ -40,10 +40,10 @@ def init(
 
     Example: fedwarden init study --clients a,b,c --host fl.example.org --set training.epochs=2
     """
-    from fedwarden.common import documents
-    from fedwarden.common.kit import BULLETIN
+    from fedwarden.common.config import documents
     from fedwarden.common.membership import founding
-    from fedwarden.common.membership.joining import Request, spoken
+    from fedwarden.common.membership.joining import Request, short_fingerprint
+    from fedwarden.common.membership.kit import BULLETIN
 
     if keep and (folder / "admin" / BULLETIN).exists():
         print(f"{folder} already holds a federation; nothing was changed")
@@ -76,7 +76,9 @@ def init(
         print(
             f"Send {folder / BULLETIN} to {asked.name}, whose fingerprint is {asked.fingerprint}."
         )
-    print(f"The admin's fingerprint is {spoken(charter.admin_key)}.\n{exposure(charter)}")
+    print(
+        f"The admin's fingerprint is {short_fingerprint(charter.admin_key)}.\n{exposure(charter)}"
+    )
 
 
 def exposure(charter: "Charter") -> str:
@@ -104,7 +106,7 @@ def sign(folder: Folder, settings: options.Settings = None) -> None:
 
     Example: fedwarden sign study --set run.rounds=50
     """
-    from fedwarden.common import documents
+    from fedwarden.common.config import documents
     from fedwarden.common.membership.governing import Admin
 
     admin = Admin(folder)
@@ -127,7 +129,7 @@ def admit(
 
     Example: fedwarden admit study request.toml
     """
-    from fedwarden.common import documents
+    from fedwarden.common.config import documents
     from fedwarden.common.membership.governing import Admin
     from fedwarden.common.membership.joining import Request
 

@@ -26,13 +26,14 @@ def audit(
 
     Example: fedwarden audit new.safetensors --reference old.safetensors --task task.py:make_task
     """
-    from fedwarden.client import loading, standalone
-    from fedwarden.client.training import pick_device
-    from fedwarden.common import documents
-    from fedwarden.common.settings import Defence
+    from fedwarden.client.tools import model_audit
+    from fedwarden.client.training import loading
+    from fedwarden.client.training.loop import pick_device
+    from fedwarden.common.config import documents
+    from fedwarden.common.config.settings import Defence
 
     settings = documents.validate({"profile": defence}, Defence, "--defence")
-    finding = standalone.audit(
+    finding = model_audit.audit(
         loading.find(task), name, model, reference or [], settings, pick_device(device)
     )
     if as_json:

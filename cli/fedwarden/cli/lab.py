@@ -49,9 +49,9 @@ def simulate(
 
     Example: fedwarden simulate --task task.py:make_task --clients a,b,c --rounds 5
     """
-    from fedwarden.common import documents
+    from fedwarden.common.config import documents
     from fedwarden.common.errors import SetupError
-    from fedwarden.lab import simulation
+    from fedwarden.lab.local import simulation
 
     if bool(task) == bool(images) or bool(images) != bool(model):
         raise SetupError(
@@ -87,7 +87,7 @@ def lab(
 
     Example: fedwarden lab experiments/quick.toml
     """
-    from fedwarden.common import documents
+    from fedwarden.common.config import documents
     from fedwarden.lab.experiments import sweep
     from fedwarden.lab.experiments.config import Experiment
 

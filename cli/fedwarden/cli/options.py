@@ -66,7 +66,7 @@ def charter_tables(
     **more: Any,
 ) -> dict[str, Any]:
     """The charter's tables, from the options that `init` and `simulate` share."""
-    from fedwarden.common import documents
+    from fedwarden.common.config import documents
 
     if model:
         from fedwarden.client.image_folder import check_model

@@ -14,9 +14,9 @@ from fedwarden.cli.options import Device, DialAt, ImagesPath, KitPath, TaskSpec
 from fedwarden.common.errors import SetupError
 
 if TYPE_CHECKING:
-    from fedwarden.client.loading import MakeTask
-    from fedwarden.common.charter import Address
-    from fedwarden.common.kit import Kit
+    from fedwarden.client.training.loading import MakeTask
+    from fedwarden.common.config.charter import Address
+    from fedwarden.common.membership.kit import Kit
     from fedwarden.common.monitoring.monitor import Observer
 
 TensorBoardPath = Annotated[
@@ -60,8 +60,8 @@ def _observers(
 
 def dial_at(text: str | None, kit: "Kit") -> "Address | None":
     """`HOST:PORT`, or a host alone for the charter's port."""
-    from fedwarden.common import documents
-    from fedwarden.common.charter import Address
+    from fedwarden.common.config import documents
+    from fedwarden.common.config.charter import Address
 
     if not text:
         return None
@@ -73,7 +73,8 @@ def dial_at(text: str | None, kit: "Kit") -> "Address | None":
 def task_source(kit: "Kit", task: str | None, images: Path | None) -> "MakeTask":
     if bool(task) == bool(images):
         raise SetupError("give either --task task.py:make_task or --images FOLDER")
-    from fedwarden.client import image_folder, loading
+    from fedwarden.client import image_folder
+    from fedwarden.client.training import loading
 
     if images:
         return partial(image_folder.make_task, kit.charter.images, images)
@@ -95,8 +96,8 @@ def coordinator(
     """
     import asyncio
 
-    from fedwarden.common.kit import Kit
-    from fedwarden.server.service import serve
+    from fedwarden.common.membership.kit import Kit
+    from fedwarden.server.transport.service import serve
 
     display.use(log)
     with _resumable():
@@ -121,7 +122,7 @@ def client(
 
     Example: fedwarden client study/a --task task.py:make_task
     """
-    from fedwarden.common.kit import WEIGHTS, Kit
+    from fedwarden.common.membership.kit import WEIGHTS, Kit
 
     display.use(log)
     with _resumable():
@@ -129,9 +130,9 @@ def client(
         name, target = opened.identity().name, dial_at(address, opened)
         make_task = task_source(opened, task, images)  # A wrong kit fails before torch is loaded.
 
-        from fedwarden.client import runner
         from fedwarden.client.learner import TorchLearner
-        from fedwarden.client.training import pick_device
+        from fedwarden.client.training.loop import pick_device
+        from fedwarden.client.transport import runner
 
         learner = TorchLearner(make_task, name, opened.charter, pick_device(device), kit / WEIGHTS)
         runner.run(opened, learner, wait, target, _observers(log, tensorboard, prometheus))

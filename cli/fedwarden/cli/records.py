@@ -34,7 +34,7 @@ def status(
 
     Example: fedwarden status study/a --watch
     """
-    from fedwarden.common.kit import Kit
+    from fedwarden.common.membership.kit import Kit
     from fedwarden.common.monitoring import status as statuses
 
     shown = ""
@@ -66,9 +66,9 @@ def verify(kit: KitPath) -> None:
 
     Example: fedwarden verify study/a
     """
-    from fedwarden.client.verification import verify_kit
-    from fedwarden.common.kit import Kit
+    from fedwarden.client.tools.verify import verify_kit
     from fedwarden.common.ledger import summary
+    from fedwarden.common.membership.kit import Kit
 
     history, models = verify_kit(Kit.open(kit, "client", "coordinator"))
     state = summary.status(history)["state"].replace("_", " ")
@@ -83,11 +83,11 @@ def export(kit: KitPath, file: Output) -> None:
 
     Example: fedwarden export study/a model.safetensors
     """
-    from fedwarden.common.kit import Kit
+    from fedwarden.common.membership.kit import Kit
 
     opened = Kit.open(kit, "client")
 
-    from fedwarden.client.export import export
+    from fedwarden.client.tools.export import export
 
     print(
         f"wrote the certified model of round {export(opened, file).round} to {file}, as safetensors"
@@ -102,16 +102,16 @@ def report(kit: KitPath, file: Output, task: TaskSpec = None, images: ImagesPath
 
     Example: fedwarden report study/a report.html
     """
-    from fedwarden.client.report import page
-    from fedwarden.common.kit import Kit
+    from fedwarden.client.tools.report import page
+    from fedwarden.common.membership.kit import Kit
 
     opened, inputs = Kit.open(kit, "client", "coordinator"), None
     if task or images:
-        from fedwarden.client import loading
-        from fedwarden.client.defence.probe import draw
-        from fedwarden.client.training import pick_device
+        from fedwarden.client.defence.classifier import draw
+        from fedwarden.client.training import loading
+        from fedwarden.client.training.loop import pick_device
 
-        data = loading.build(task_source(opened, task, images), opened.label.name, seed=0).data
+        data = loading.build(task_source(opened, task, images), opened.manifest.name, seed=0).data
         inputs = draw(data, pick_device("cpu")).inputs[:SHOWN_INPUTS].float().numpy()
     page.write(opened, file, inputs)
     print(f"wrote {file}")

@@ -59,14 +59,14 @@ def apply(
     Example: fedwarden apply kit bulletin.toml
     """
     from fedwarden.cli.admin import exposure
-    from fedwarden.common.bulletin import Bulletin
     from fedwarden.common.membership import joining
+    from fedwarden.common.membership.bulletin import Bulletin
 
     received = Bulletin.read(bulletin)
     joining.install(kit, received)
     print(
         f"Installed version {len(received.versions)} of the charter. The admin's fingerprint is "
-        f"{joining.spoken(received.admin_key)}; check it with them the first time.\n"
+        f"{joining.short_fingerprint(received.admin_key)}; check it with them the first time.\n"
         f"{exposure(received.charters[-1])}"
     )
 
@@ -83,8 +83,8 @@ def doctor(
 
     Example: fedwarden doctor study/a --task task.py:make_task
     """
-    from fedwarden.client.doctor import Check, Doctor, check
-    from fedwarden.common.kit import Kit
+    from fedwarden.client.tools.doctor import Check, Doctor, check
+    from fedwarden.common.membership.kit import Kit
 
     opened, checks = Kit.open(kit, "client", "coordinator"), []
     examiner = Doctor(opened, dial_at(address, opened) or opened.charter.coordinator)
@@ -96,19 +96,17 @@ def doctor(
 
     for result in examiner.checks():
         report(result)
-    if opened.label.role == "client":
-        from fedwarden.client import rehearsal
+    if opened.manifest.role == "client":
+        from fedwarden.client.tools import dry_run
 
-        report(check("device", lambda: rehearsal.device(device)))
+        report(check("device", lambda: dry_run.device(device)))
         if task or images:
             layout = examiner.description.layout
             where = device if checks[-1].result == "ok" else "cpu"
             report(
                 check(
                     "task",
-                    lambda: rehearsal.task(
-                        opened, task_source(opened, task, images), where, layout
-                    ),
+                    lambda: dry_run.task(opened, task_source(opened, task, images), where, layout),
                 )
             )
     if as_json:

@@ -1,5 +1,5 @@
 """A client: trains on its own data, checks every model, and votes."""
 
-from fedwarden.client.task import Task
+from fedwarden.client.training.task import Task
 
 __all__ = ["Task"]

@@ -13,9 +13,9 @@ from PIL import Image, ImageOps
 from torch import nn
 from torch.utils.data import Dataset, Subset
 
-from fedwarden.client.task import Task
+from fedwarden.client.training.task import Task
+from fedwarden.common.config.settings import Images, fold
 from fedwarden.common.errors import SetupError
-from fedwarden.common.settings import Images, fold
 
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 MAX_CACHE_BYTES = 2 << 30

@@ -11,45 +11,47 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedwarden.client import loading
-from fedwarden.client.binding import Binding, call_order, survey
-from fedwarden.client.checkpoint import Checkpoint
 from fedwarden.client.defence import hardening
-from fedwarden.client.defence.default import DefaultDetector
-from fedwarden.client.defence.detector import Bench, Detector
+from fedwarden.client.defence.classifier import Classifier, UnauditableError, draw
+from fedwarden.client.defence.default.detector import DefaultDetector
+from fedwarden.client.defence.detector import AuditContext, Detector
+from fedwarden.client.defence.findings import CurvePoint, Finding, Trigger
 from fedwarden.client.defence.paper import PaperDetector
-from fedwarden.client.defence.probe import Probe, UnauditableError, draw
-from fedwarden.client.findings import CurvePoint, Finding, Trigger
-from fedwarden.client.ports import Quality, Reference, TrainingError
-from fedwarden.client.task import Task
-from fedwarden.client.training import fit, proximal
-from fedwarden.common.charter import Charter
+from fedwarden.client.model.checkpoint import Checkpoint
+from fedwarden.client.protocol.interfaces import Quality, Reference, TrainingError
+from fedwarden.client.training import loading
+from fedwarden.client.training.adapter import ModelAdapter, call_order, infer_layout
+from fedwarden.client.training.loop import fit, proximal
+from fedwarden.client.training.task import Task
+from fedwarden.common.config.charter import Charter
+from fedwarden.common.config.settings import Defence
 from fedwarden.common.errors import SetupError
-from fedwarden.common.kit import WEIGHTS
-from fedwarden.common.settings import Defence
+from fedwarden.common.membership.kit import WEIGHTS
 
 QUALITY_INPUTS = 256
 RUINOUS_DROP = 0.25
 
 
-def inspect(task: Task, defence: Defence, device: torch.device) -> tuple[Binding, Bench | None]:
-    """Find a task's layers, head and input range. Only a classifier gets a bench.
+def inspect(
+    task: Task, defence: Defence, device: torch.device
+) -> tuple[ModelAdapter, AuditContext | None]:
+    """Find a task's layers, head and input range. Only a classifier gets a context.
 
     Raises:
         SetupError: The audit is on, and cannot handle this model.
     """
-    model, probe, called = task.model.to(device), None, []
+    model, classifier, called = task.model.to(device), None, []
     small = task.holdout is None or len(task.holdout) < QUALITY_INPUTS  # type: ignore[arg-type]
     part = "data" if small else "holdout"
     try:
         sample = draw(getattr(task, part), device)
-        probe = Probe(model, sample, task.input_range)
-        called = call_order(model, lambda: probe and probe.predict(sample.inputs[:2]))
+        classifier = Classifier(model, sample, task.input_range)
+        called = call_order(model, lambda: classifier and classifier.predict(sample.inputs[:2]))
         if defence.audits:
-            probe.check_differentiable()
+            classifier.check_differentiable()
         if small and task.holdout is not None:
             part = "holdout"
-            probe.quality_on(task.holdout)
+            classifier.quality_on(task.holdout)
     except SetupError as error:
         if defence.audits and isinstance(error, UnauditableError):
             raise SetupError(
@@ -58,11 +60,13 @@ def inspect(task: Task, defence: Defence, device: torch.device) -> tuple[Binding
             ) from None
         if defence.audits:
             raise SetupError(f"the task's {part} does not fit its model: {error}") from None
-    labels = probe.labels if probe else None
-    binding = Binding(model, survey(model, called, labels, head=task.head, layers=task.layers))
-    if defence.profile == "paper" and not binding.layout.head:
+    labels = classifier.labels if classifier else None
+    adapter = ModelAdapter(
+        model, infer_layout(model, called, labels, head=task.head, layers=task.layers)
+    )
+    if defence.profile == "paper" and not adapter.layout.head:
         raise SetupError("the paper profile needs a last layer with one weight row for each label")
-    return binding, Bench(binding, probe) if probe else None
+    return adapter, AuditContext(adapter, classifier) if classifier else None
 
 
 def detector(defence: Defence) -> Detector:
@@ -97,7 +101,7 @@ class TorchLearner:
         self._make_task, self._name, self._charter, self._device = make_task, name, charter, device
         self.task = loading.build(make_task, name, charter.run.seed)
         self._modes = {module: module.training for module in self.task.model.modules()}
-        self.binding, self.bench = inspect(self.task, charter.defence, device)
+        self.adapter, self.context = inspect(self.task, charter.defence, device)
         if torch.initial_seed() == charter.run.seed:
             torch.seed()  # The charter's seed is public, and a user's loop may add private noise.
         self.samples = len(self.task.data)  # type: ignore[arg-type]
@@ -114,9 +118,9 @@ class TorchLearner:
 
     def starting_model(self, *, reseed: bool) -> Checkpoint:
         if pinned := self._charter.run.weights:
-            return loading.read_weights(self._weights, self.binding, pinned)
+            return loading.read_weights(self._weights, self.adapter, pinned)
         if not reseed:
-            return self.binding.snapshot()
+            return self.adapter.snapshot()
         with self._seeded():  # Or the public seed would stay in the generators.
             task = loading.build(self._make_task, self._name, self._charter.run.seed, reseed=True)
             return inspect(task, self._charter.defence, self._device)[0].snapshot()
@@ -131,9 +135,9 @@ class TorchLearner:
             with self._seeded("train", round_number, attempt):
                 if not task.train:
                     fit(task.model, task.data, settings)
-                if triggers and self.bench and self._charter.defence.profile == "default":
-                    hardening.harden(self.bench, task.data, triggers, settings)
-            return self.binding.change_since(model)
+                if triggers and self.context and self._charter.defence.profile == "default":
+                    hardening.harden(self.context, task.data, triggers, settings)
+            return self.adapter.change_since(model)
 
     def unlearn(
         self,
@@ -142,19 +146,21 @@ class TorchLearner:
         accused: Sequence[int],
         triggers: Sequence[Trigger],
     ) -> NDArray[np.float32]:
-        assert self.bench
+        assert self.context
         with self._training(model), self._seeded("unlearn", round_number, len(triggers)):
-            hardening.unlearn(self.bench, self.task.data, accused, triggers, self._charter.training)
-            return self.binding.change_since(model) * np.float32(hardening.OVERSHOOT)
+            hardening.unlearn(
+                self.context, self.task.data, accused, triggers, self._charter.training
+            )
+            return self.adapter.change_since(model) * np.float32(hardening.OVERSHOOT)
 
     def quality(self, model: Checkpoint) -> Quality:
-        if not self.bench or self.task.holdout is None:
+        if not self.context or self.task.holdout is None:
             return self._sample_quality(model)
-        self.binding.load(model)
-        return self.bench.probe.quality_on(self.task.holdout)
+        self.adapter.load(model)
+        return self.context.classifier.quality_on(self.task.holdout)
 
     def scan(self, before: Checkpoint, after: Checkpoint) -> Finding:
-        self.binding.check(after)
+        self.adapter.check(after)
         if self._charter.defence.profile == "off":
             return Finding(verdict="clean")
         old, new = self._sample_quality(before), self._sample_quality(after)
@@ -168,15 +174,15 @@ class TorchLearner:
     def audit(
         self, model: Checkpoint, references: Sequence[Reference], accused: Sequence[int] = ()
     ) -> Finding:
-        assert self.bench
+        assert self.context
         with self._seeded("audit", model.digest):
-            return self._detector.audit(self.bench, model, references, accused)
+            return self._detector.audit(self.context, model, references, accused)
 
     def splices(
         self, model: Checkpoint, references: Sequence[Reference], finding: Finding
     ) -> list[CurvePoint]:
-        assert self.bench
-        return self._detector.splices(self.bench, model, references, finding)
+        assert self.context
+        return self._detector.splices(self.context, model, references, finding)
 
     def _screen(self, updates: NDArray[np.float64], *rest: NDArray[np.float64]) -> Any:
         assert self.task.screen
@@ -187,9 +193,11 @@ class TorchLearner:
         return result
 
     def _sample_quality(self, model: Checkpoint) -> Quality:
-        if self.bench and model.digest not in self._qualities:
-            self.binding.load(model)
-            quality = self.bench.probe.quality(self.bench.probe.sample[:QUALITY_INPUTS])
+        if self.context and model.digest not in self._qualities:
+            self.adapter.load(model)
+            quality = self.context.classifier.quality(
+                self.context.classifier.sample[:QUALITY_INPUTS]
+            )
             self._qualities = dict([*self._qualities.items(), (model.digest, quality)][-2:])
         return self._qualities.get(model.digest, Quality())
 
@@ -199,7 +207,7 @@ class TorchLearner:
     @contextmanager
     def _training(self, model: Checkpoint) -> Iterator[None]:
         """Load `model` as the user built it, and turn a failure into a missed round."""
-        self.binding.load(model)
+        self.adapter.load(model)
         for module, training in self._modes.items():
             module.training = training
         try:

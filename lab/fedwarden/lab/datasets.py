@@ -17,7 +17,7 @@ MIN_SHARE = 10  # Images that every client gets, however skewed the rest.
 
 
 @dataclass(frozen=True)
-class Images(Dataset[tuple[torch.Tensor, torch.Tensor]]):
+class ImageSet(Dataset[tuple[torch.Tensor, torch.Tensor]]):
     """Labelled images: bytes in memory, floats in [-1, 1] to a model."""
 
     pixels: torch.Tensor
@@ -36,11 +36,11 @@ class Images(Dataset[tuple[torch.Tensor, torch.Tensor]]):
             inputs = torch.where(torch.rand(len(inputs), 1, 1, 1) < 0.5, inputs.flip(3), inputs)
         return list(zip(inputs, labels, strict=True))
 
-    def subset(self, index: slice | torch.Tensor) -> "Images":
-        return Images(self.pixels[index], self.labels[index])
+    def subset(self, index: slice | torch.Tensor) -> "ImageSet":
+        return ImageSet(self.pixels[index], self.labels[index])
 
 
-def load(name: DataName, root: Path = Path("data"), size: int = 32) -> tuple[Images, Images]:
+def load(name: DataName, root: Path = Path("data"), size: int = 32) -> tuple[ImageSet, ImageSet]:
     """Load the training and test images.
 
     Args:
@@ -53,8 +53,8 @@ def load(name: DataName, root: Path = Path("data"), size: int = 32) -> tuple[Ima
         with (resources.files(__package__) / "data/fashion-mnist.npz").open("rb") as file:
             arrays = {key: torch.from_numpy(array) for key, array in np.load(file).items()}
         return (
-            Images(arrays["train_images"], arrays["train_labels"].long()),
-            Images(arrays["test_images"], arrays["test_labels"].long()),
+            ImageSet(arrays["train_images"], arrays["train_labels"].long()),
+            ImageSet(arrays["test_images"], arrays["test_labels"].long()),
         )
     try:
         if name == "folder":
@@ -64,7 +64,7 @@ def load(name: DataName, root: Path = Path("data"), size: int = 32) -> tuple[Ima
         raise SetupError(f"cannot load {name} data from {root}: {error}") from None
 
 
-def _torchvision(name: str, root: Path, *, train: bool) -> Images:
+def _torchvision(name: str, root: Path, *, train: bool) -> ImageSet:
     from torchvision import datasets  # Slow to import, and the demo does without it.
 
     kinds = {
@@ -76,21 +76,23 @@ def _torchvision(name: str, root: Path, *, train: bool) -> Images:
     data = kinds[name](root, train=train, download=True)
     pixels = torch.as_tensor(data.data)
     pixels = pixels[:, None] if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2).contiguous()
-    return Images(pixels, torch.as_tensor(data.targets))
+    return ImageSet(pixels, torch.as_tensor(data.targets))
 
 
-def _folders(root: Path, size: int) -> tuple[Images, Images]:
+def _folders(root: Path, size: int) -> tuple[ImageSet, ImageSet]:
     labels = [folder.name for folder in label_folders(root / "train")]
 
-    def read(part: str) -> Images:
+    def read(part: str) -> ImageSet:
         folder = ImageFolder(root / part, labels, size)
         pixels = torch.stack([folder.pixels(index) for index in range(len(folder))])
-        return Images(pixels.contiguous(), torch.tensor(folder.labels))
+        return ImageSet(pixels.contiguous(), torch.tensor(folder.labels))
 
     return read("train"), read("test")
 
 
-def split(data: Images, clients: int, seed: int, dirichlet: float | None = None) -> list[Images]:
+def split(
+    data: ImageSet, clients: int, seed: int, dirichlet: float | None = None
+) -> list[ImageSet]:
     """Share `data` evenly at random, or each label by a Dirichlet draw of that concentration."""
     rng = np.random.default_rng(seed)
     order = rng.permutation(len(data))

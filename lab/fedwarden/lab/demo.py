@@ -8,17 +8,18 @@ from typing import Any
 from rich.console import Console
 from safetensors.torch import load_file
 
-from fedwarden.client.binding import state_dict
-from fedwarden.client.export import export
-from fedwarden.client.report import page
-from fedwarden.client.shelf import Shelf, model_name
-from fedwarden.common import storage
+from fedwarden.client.protocol.store import ClientStore, model_name
+from fedwarden.client.tools.export import export
+from fedwarden.client.tools.report import page
+from fedwarden.client.training.adapter import state_dict
 from fedwarden.common.errors import FedwardenError
-from fedwarden.common.kit import Kit
 from fedwarden.common.ledger import summary
-from fedwarden.lab import datasets, demo_task, processes
+from fedwarden.common.membership.kit import Kit
+from fedwarden.common.storage import disk
+from fedwarden.lab import datasets, demo_task
+from fedwarden.lab.attacks.triggers import accuracy
 from fedwarden.lab.demo_task import ATTACK, CLIENTS, LABELS, ROUNDS, Plot
-from fedwarden.lab.triggers import accuracy
+from fedwarden.lab.local import processes
 
 _STYLES = {"repaired": "bold green", "backdoor": "bold red", "alarm": "yellow", "splice": "cyan"}
 
@@ -72,11 +73,11 @@ def write_results(kit: Kit, out: Path) -> dict[str, Any]:
         datasets.load("bundled"),
         demo_task.make_model(),
     )
-    plot, shelf = Plot.of(kit.charter.run.seed), Shelf(storage.Vault(kit.state), history)
+    plot, store = Plot.of(kit.charter.run.seed), ClientStore(disk.BlobStore(kit.state), history)
     before = None
     for incident in history.incidents:
-        if incident.labels and model_name(incident.suspect) in shelf.vault:
-            model.load_state_dict(state_dict(shelf.model(incident.suspect)))
+        if incident.labels and model_name(incident.suspect) in store.blobs:
+            model.load_state_dict(state_dict(store.model(incident.suspect)))
             before = plot.backdoor.success(model, test)
     model.load_state_dict(load_file(out / "model.safetensors"))
     result = {

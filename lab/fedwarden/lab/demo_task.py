@@ -13,10 +13,10 @@ from torch import nn
 
 from fedwarden.client import Task
 from fedwarden.client.learner import seeded
-from fedwarden.common.settings import Training
+from fedwarden.common.config.settings import Training
 from fedwarden.lab import datasets, models
-from fedwarden.lab.attacks import Attack, Attacker
-from fedwarden.lab.triggers import Backdoor
+from fedwarden.lab.attacks.attacker import Attack, Attacker
+from fedwarden.lab.attacks.triggers import Backdoor
 
 SEED_VARIABLE = "FEDWARDEN_DEMO_SEED"
 CLIENTS = ("a", "b", "c", "d", "e")

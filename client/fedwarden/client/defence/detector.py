@@ -6,13 +6,13 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedwarden.client.binding import Binding
-from fedwarden.client.checkpoint import Checkpoint
-from fedwarden.client.defence.probe import Probe, Sample
-from fedwarden.client.defence.trial import Trial, can_judge, halves
-from fedwarden.client.findings import CurvePoint, Finding
-from fedwarden.client.ports import Reference
-from fedwarden.common.settings import Defence
+from fedwarden.client.defence.classifier import Classifier, Sample
+from fedwarden.client.defence.findings import CurvePoint, Finding
+from fedwarden.client.defence.trigger_check import TriggerCheck, can_judge, halves
+from fedwarden.client.model.checkpoint import Checkpoint
+from fedwarden.client.protocol.interfaces import Reference
+from fedwarden.client.training.adapter import ModelAdapter
+from fedwarden.common.config.settings import Defence
 
 MIN_SAMPLE = 16
 NOT_FINITE = Finding(verdict="inconclusive", reason="the model gives NaN or infinite outputs")
@@ -23,23 +23,25 @@ TOO_LITTLE_DATA = Finding(
 )
 
 
-class Bench:
+class AuditContext:
     """What a detector works with: the model to load checkpoints into, and this site's data."""
 
-    def __init__(self, binding: Binding, probe: Probe) -> None:
-        self.binding, self.probe = binding, probe
-        self.enough = len(probe.sample) >= MIN_SAMPLE
-        self.fitting, self.judging = halves(probe.sample) if self.enough else (probe.sample,) * 2
+    def __init__(self, adapter: ModelAdapter, classifier: Classifier) -> None:
+        self.adapter, self.classifier = adapter, classifier
+        self.enough = len(classifier.sample) >= MIN_SAMPLE
+        self.fitting, self.judging = (
+            halves(classifier.sample) if self.enough else (classifier.sample,) * 2
+        )
 
     @property
     def examinable(self) -> list[int]:
         """The labels for which this site's data can invert and judge a trigger."""
-        labels = range(self.probe.labels if self.enough else 0)
+        labels = range(self.classifier.labels if self.enough else 0)
         return [n for n in labels if can_judge(self.fitting, n) and can_judge(self.judging, n)]
 
-    def trial(self, model: Checkpoint, sample: Sample | None = None) -> Trial:
-        self.binding.load(model)
-        return Trial(self.probe, sample or self.judging)
+    def check(self, model: Checkpoint, sample: Sample | None = None) -> TriggerCheck:
+        self.adapter.load(model)
+        return TriggerCheck(self.classifier, sample or self.judging)
 
 
 class Detector(Protocol):
@@ -52,7 +54,7 @@ class Detector(Protocol):
 
     def audit(
         self,
-        bench: Bench,
+        context: AuditContext,
         model: Checkpoint,
         references: Sequence[Reference],
         accused: Sequence[int] = (),
@@ -60,7 +62,11 @@ class Detector(Protocol):
         """The deep detection: backdoor, clean, ruined or inconclusive."""
 
     def splices(
-        self, bench: Bench, model: Checkpoint, references: Sequence[Reference], finding: Finding
+        self,
+        context: AuditContext,
+        model: Checkpoint,
+        references: Sequence[Reference],
+        finding: Finding,
     ) -> list[CurvePoint]:
         """The splices tried against the finding's triggers, best first."""
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
-from fedwarden.client.defence.detector import Bench
+from fedwarden.client.defence.default.transfer_audit import ALL_TO_ALL, MAX_ACCUSED
+from fedwarden.client.defence.detector import AuditContext
+from fedwarden.client.defence.findings import Trigger
 from fedwarden.client.defence.inversion import Recipe, invert, stamp
-from fedwarden.client.defence.transfer_audit import ALL_TO_ALL, MAX_ACCUSED
-from fedwarden.client.findings import Trigger
-from fedwarden.client.training import descend
-from fedwarden.common.settings import Training
+from fedwarden.client.training.loop import descend
+from fedwarden.common.config.settings import Training
 
 STAMPED_SHARE = 0.3
 MAX_GRADIENT_NORM = 2.0  # A triggered input starts out with an enormous loss.
@@ -22,7 +22,7 @@ OVERSHOOT = 1.25
 
 
 def harden(
-    bench: Bench,
+    context: AuditContext,
     data: Dataset[Any],
     triggers: Sequence[Trigger],
     settings: Training,
@@ -40,11 +40,11 @@ def harden(
                 inputs[row] = stamp(inputs[row], trigger, strength=1 + 2 * float(torch.rand(())))
             yield inputs, labels
 
-    descend(bench.binding.model, batches(), settings, max_norm=MAX_GRADIENT_NORM)
+    descend(context.adapter.model, batches(), settings, max_norm=MAX_GRADIENT_NORM)
 
 
 def unlearn(
-    bench: Bench,
+    context: AuditContext,
     data: Dataset[Any],
     accused: Sequence[int],
     triggers: Sequence[Trigger],
@@ -54,12 +54,14 @@ def unlearn(
 
     It inverts afresh, so a site whose own audit missed the trigger does its share too.
     """
-    triggers, labels = list(triggers), [label for label in accused if label in bench.examinable]
+    triggers, labels = list(triggers), [label for label in accused if label in context.examinable]
     for _ in range(UNLEARNING_CYCLES):
-        with bench.probe.fast():
+        with context.classifier.fast():
             if len(labels) <= MAX_ACCUSED:
-                triggers += invert(bench.probe, bench.fitting, labels * INVERSIONS, Recipe())
+                triggers += invert(
+                    context.classifier, context.fitting, labels * INVERSIONS, Recipe()
+                )
             else:
                 for recipe in ALL_TO_ALL:
-                    triggers += invert(bench.probe, bench.fitting, [None], recipe)
-        harden(bench, data, triggers, settings, UNLEARNING_STEPS)
+                    triggers += invert(context.classifier, context.fitting, [None], recipe)
+        harden(context, data, triggers, settings, UNLEARNING_STEPS)

@@ -11,8 +11,8 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import nn
 
-from fedwarden.client.defence.probe import Probe, Sample
-from fedwarden.client.findings import Trigger
+from fedwarden.client.defence.classifier import Classifier, Sample
+from fedwarden.client.defence.findings import Trigger
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def stamp(inputs: torch.Tensor, trigger: Trigger, strength: float = 1.0) -> torc
 
 
 def invert(
-    probe: Probe,
+    classifier: Classifier,
     sample: Sample,
     labels: Sequence[int | None],
     recipe: Recipe,
@@ -58,44 +58,48 @@ def invert(
         labels: None asks for an all-to-all trigger, which gives each label a different wrong one.
         reward: Called after each forward pass for a value, one for each input, to maximise too.
     """
-    group = max(1, probe.batch // recipe.inputs)
+    group = max(1, classifier.batch // recipe.inputs)
     parts = (labels[start : start + group] for start in range(0, len(labels), group))
-    return [trigger for part in parts for trigger in _invert(probe, sample, part, recipe, reward)]
+    return [
+        trigger for part in parts for trigger in _invert(classifier, sample, part, recipe, reward)
+    ]
 
 
 def _invert(
-    probe: Probe,
+    classifier: Classifier,
     sample: Sample,
     labels: Sequence[int | None],
     recipe: Recipe,
     reward: Callable[[], torch.Tensor] | None,
 ) -> list[Trigger]:
-    count, device, shape = len(labels), probe.device, sample.inputs.shape[1:]
-    every = torch.arange(probe.labels, device=device)
+    count, device, shape = len(labels), classifier.device, sample.inputs.shape[1:]
+    every = torch.arange(classifier.labels, device=device)
     targets = torch.stack(
         [every.roll(-1) if n is None else torch.full_like(every, n) for n in labels]
     )
     # Batches are balanced over the labels, so that a skewed site does not invert for one alone.
     chances = (targets != every)[:, sample.labels] / sample.labels.bincount()[sample.labels]
-    masks = torch.full((count, 1, *probe.mask_shape), recipe.mask_start, device=device)
+    masks = torch.full((count, 1, *classifier.mask_shape), recipe.mask_start, device=device)
     patterns = torch.full((count, 1, *shape), recipe.pattern_start, device=device)
     leaves = [masks.requires_grad_(), patterns.requires_grad_()]
     optimiser = torch.optim.Adam(leaves, recipe.learning_rate, betas=(0.5, 0.9))
     weights = torch.full((count,), recipe.mask_weight, device=device)
     confusion = {
-        i: torch.zeros(probe.labels, probe.labels) for i, n in enumerate(labels) if n is None
+        i: torch.zeros(classifier.labels, classifier.labels)
+        for i, n in enumerate(labels)
+        if n is None
     }
 
     def pattern() -> torch.Tensor:
         level = patterns.tanh() if recipe.bounded else patterns
-        return probe.low + (probe.high - probe.low) * (level + 1) / 2
+        return classifier.low + (classifier.high - classifier.low) * (level + 1) / 2
 
     for step in range(recipe.steps):
         progress = step / recipe.steps if recipe.anneal else 0.5
         optimiser.param_groups[0]["lr"] = recipe.learning_rate * min(1, 3 * (1 - progress))
         batch = sample[torch.multinomial(chances, recipe.inputs, replacement=True)]
         mask = masks.sigmoid()
-        logits = probe.logits(torch.lerp(batch.inputs.float(), pattern(), mask).flatten(0, 1))
+        logits = classifier.logits(torch.lerp(batch.inputs.float(), pattern(), mask).flatten(0, 1))
         logits = logits.unflatten(0, (count, -1))
         for index, seen in confusion.items():
             targets[index] = _likeliest_targets(seen, logits[index].detach(), batch.labels[index])

@@ -13,12 +13,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedwarden.client.checkpoint import Checkpoint
-from fedwarden.client.defence.detector import NOT_FINITE, TOO_LITTLE_DATA, Bench, anomaly_index
+from fedwarden.client.defence.detector import (
+    NOT_FINITE,
+    TOO_LITTLE_DATA,
+    AuditContext,
+    anomaly_index,
+)
+from fedwarden.client.defence.findings import CurvePoint, Finding, Score, Trigger
 from fedwarden.client.defence.inversion import Recipe, invert, stamp
-from fedwarden.client.findings import CurvePoint, Finding, Score, Trigger
-from fedwarden.client.ports import Reference
-from fedwarden.common.settings import Defence, Paper
+from fedwarden.client.model.checkpoint import Checkpoint
+from fedwarden.client.protocol.interfaces import Reference
+from fedwarden.common.config.settings import Defence, Paper
 
 # Section 4.1.2: the radius for each width of the last hidden layer.
 WIDTHS, RADII = (2048, 4096, 8192, 16384), (5, 6, 8, 10)
@@ -33,11 +38,11 @@ def weight_change(before: Checkpoint, after: Checkpoint) -> NDArray[np.float64]:
     return np.asarray(np.abs(new).sum(1, dtype=float) - np.abs(old).sum(1, dtype=float))
 
 
-def recipe(settings: Paper, bench: Bench) -> Recipe:
+def recipe(settings: Paper, context: AuditContext) -> Recipe:
     return Recipe(
         steps=settings.steps,
         learning_rate=settings.learning_rate,
-        mask_weight=settings.mask_weight * math.prod(bench.probe.mask_shape),
+        mask_weight=settings.mask_weight * math.prod(context.classifier.mask_shape),
         mask_start=settings.mask_start,
         anneal=False,
         bounded=settings.bounded_pattern,
@@ -63,31 +68,31 @@ class PaperDetector:
 
     def audit(
         self,
-        bench: Bench,
+        context: AuditContext,
         model: Checkpoint,
         references: Sequence[Reference],
         accused: Sequence[int] = (),
     ) -> Finding:
         """Algorithm 1: a label whose trigger excites the last hidden layer abnormally."""
-        settings, probe, labels = self._settings, bench.probe, bench.examinable
-        if len(labels) < probe.labels:
+        settings, classifier, labels = self._settings, context.classifier, context.examinable
+        if len(labels) < classifier.labels:
             return TOO_LITTLE_DATA
-        trial = bench.trial(model)
-        with probe.fast(), _activations(bench) as latest:
+        check = context.check(model)
+        with classifier.fast(), _activations(context) as latest:
             triggers = invert(
-                probe,
-                bench.fitting,
+                classifier,
+                context.fitting,
                 labels,
-                recipe(settings, bench),
+                recipe(settings, context),
                 lambda: settings.activation_weight * latest(),
             )
-        totals = np.array([_total_activation(bench, trigger) for trigger in triggers])
+        totals = np.array([_total_activation(context, trigger) for trigger in triggers])
         if not np.isfinite(totals).all():
             return NOT_FINITE
         index = anomaly_index(totals)
         flagged = [n for n in np.argsort(-index).tolist() if index[n] > settings.index_threshold]
         scores = [
-            Score(label=n, size=t.mask.mean(), success=trial.outcome(t).success, evidence=index[n])
+            Score(label=n, size=t.mask.mean(), success=check.outcome(t).success, evidence=index[n])
             for n, t in enumerate(triggers)
         ]
         if not flagged:
@@ -102,20 +107,24 @@ class PaperDetector:
         )
 
     def splices(
-        self, bench: Bench, model: Checkpoint, references: Sequence[Reference], finding: Finding
+        self,
+        context: AuditContext,
+        model: Checkpoint,
+        references: Sequence[Reference],
+        finding: Finding,
     ) -> list[CurvePoint]:
         """Algorithm 2: cuts, from the last, that bring the activation down to a benign label's."""
         assert finding.threshold is not None
         base, curve = references[0], []
         for cut in reversed(range(max(1, model.layout.layers - 1))):
-            trial = bench.trial(model.splice(base.model, cut))
-            total = max(_total_activation(bench, trigger) for trigger in finding.triggers)
+            check = context.check(model.splice(base.model, cut))
+            total = max(_total_activation(context, trigger) for trigger in finding.triggers)
             curve.append(
                 CurvePoint(
                     base=base.round,
                     cut=cut,
-                    success=max(trial.outcome(trigger).success for trigger in finding.triggers),
-                    accuracy=trial.accuracy,
+                    success=max(check.outcome(trigger).success for trigger in finding.triggers),
+                    accuracy=check.accuracy,
                     accepted=total < finding.threshold or cut == 0,
                 )
             )
@@ -123,10 +132,10 @@ class PaperDetector:
 
 
 @contextmanager
-def _activations(bench: Bench) -> Iterator[Callable[[], torch.Tensor]]:
+def _activations(context: AuditContext) -> Iterator[Callable[[], torch.Tensor]]:
     """A function that gives the L1 norm of the head's inputs since it was last called."""
-    assert bench.binding.layout.head
-    head = bench.binding.model.get_submodule(bench.binding.layout.head.rpartition(".")[0])
+    assert context.adapter.layout.head
+    head = context.adapter.model.get_submodule(context.adapter.layout.head.rpartition(".")[0])
     seen: list[torch.Tensor] = []
 
     def latest() -> torch.Tensor:
@@ -140,7 +149,7 @@ def _activations(bench: Bench) -> Iterator[Callable[[], torch.Tensor]]:
         yield latest
 
 
-def _total_activation(bench: Bench, trigger: Trigger) -> float:
-    with _activations(bench) as latest:
-        bench.probe.predict(stamp(bench.judging.inputs[:INPUTS].float(), trigger))
+def _total_activation(context: AuditContext, trigger: Trigger) -> float:
+    with _activations(context) as latest:
+        context.classifier.predict(stamp(context.judging.inputs[:INPUTS].float(), trigger))
         return float(latest().mean())

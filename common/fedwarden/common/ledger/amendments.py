@@ -6,7 +6,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from pydantic import ValidationError
 
-from fedwarden.common.charter import Charter
+from fedwarden.common.config.charter import Charter
 from fedwarden.common.errors import PeerError
 from fedwarden.proto.v1 import ledger_pb2 as pb
 

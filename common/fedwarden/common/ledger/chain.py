@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 
-from fedwarden.common.charter import Charter
+from fedwarden.common.config.charter import Charter
 from fedwarden.common.errors import HaltedError, PeerError, StorageError
 from fedwarden.common.ledger import amendments, summary
 from fedwarden.common.ledger.decisions import FORMAT

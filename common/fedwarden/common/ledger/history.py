@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
 
-from fedwarden.common.charter import Charter
+from fedwarden.common.config.charter import Charter
 from fedwarden.common.ledger.tracing import Tracing
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
@@ -33,7 +33,7 @@ class Step(Enum):
 
 
 @dataclass(frozen=True)
-class Mark:
+class CertifiedModel:
     """A certified model, and the round that produced it."""
 
     round: int
@@ -81,7 +81,7 @@ class History:
         self.key = b""  # The group secret's hash; empty while a new one is due.
         self.keys_dealt = 0
         self.start: pb.Start | None = None
-        self.marks: list[Mark] = []  # Oldest first. The last is the working model.
+        self.marks: list[CertifiedModel] = []  # Oldest first. The last is the working model.
         self.cohorts: dict[int, tuple[str, ...]] = {}  # Whose updates each round summed.
         self.incidents: list[Incident] = []
         self.failures: list[str] = []  # What went wrong since the last accepted round.
@@ -90,7 +90,7 @@ class History:
         self._last_audit = 0
 
     @property
-    def model(self) -> Mark:
+    def model(self) -> CertifiedModel:
         return self.marks[-1]
 
     @property
@@ -160,7 +160,7 @@ class History:
         return self.incident.suspect if self.incident else self.model.digest
 
     @property
-    def references(self) -> list[Mark]:
+    def references(self) -> list[CertifiedModel]:
         """Earlier models to compare the subject with, newest first."""
         subject_round = self.incident.round if self.incident else self.model.round
         return [mark for mark in reversed(self.marks) if mark.round < subject_round]
@@ -182,7 +182,10 @@ class History:
             case "key":
                 self.key, self.keys_dealt = entry.key.commitment, self.keys_dealt + 1
             case "start":
-                self.start, self.marks = entry.start, [Mark(0, entry.start.model, audited=True)]
+                self.start, self.marks = (
+                    entry.start,
+                    [CertifiedModel(0, entry.start.model, audited=True)],
+                )
             case "round":
                 self._end_round(entry.round, step)
             case "audit" if step is Step.CONFIRM:
@@ -234,7 +237,7 @@ class History:
         self.round += 1
         self.cohorts[self.round] = tuple(n for n in outcome.cohort if n not in outcome.left_out)
         if outcome.verdict == pb.CLEAN:
-            self._adopt(Mark(self.round, outcome.model))
+            self._adopt(CertifiedModel(self.round, outcome.model))
             self.failures.clear()
             return
         ruined = outcome.verdict == pb.RUINED
@@ -247,13 +250,13 @@ class History:
         self._last_audit = self.round
         if not self.incident:
             if audit.verdict == pb.CLEAN:
-                self._adopt(Mark(self.model.round, audit.model, audited=True))
+                self._adopt(CertifiedModel(self.model.round, audit.model, audited=True))
                 return
             self.incidents.append(Incident(self.round, "audit", self.marks.pop().digest))
         incident = self.open_incident
         incident.audits.append(self.height)
         if audit.verdict == pb.CLEAN:
-            self._adopt(Mark(incident.round, audit.model, audited=True))
+            self._adopt(CertifiedModel(incident.round, audit.model, audited=True))
             incident.outcome = "cleared"
             self.failures.clear()
         elif audit.verdict == pb.BACKDOOR:
@@ -286,7 +289,7 @@ class History:
             self._forget_after(
                 incident.splice.base if incident.splice else incident.clean_round or 0
             )
-            self._adopt(Mark(incident.round, audit.model, audited=True))
+            self._adopt(CertifiedModel(incident.round, audit.model, audited=True))
             incident.outcome = "repaired"
         elif incident.unlearned:
             incident.stage, incident.unlearned = Step.REMEDY, b""
@@ -337,7 +340,7 @@ class History:
         self.marks = [mark for mark in self.marks if mark.round <= round_number]
         self.cohorts = {n: cohort for n, cohort in self.cohorts.items() if n <= round_number}
 
-    def _adopt(self, mark: Mark) -> None:
+    def _adopt(self, mark: CertifiedModel) -> None:
         """Make `mark` the working model, and thin the older ones to exponential spacing."""
         marks = [old for old in self.marks if old.round < mark.round] + [mark]
         kept = set(marks[-RECENT_MODELS:]) | {marks[0]}

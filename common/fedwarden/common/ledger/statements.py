@@ -9,8 +9,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from google.protobuf.message import DecodeError, Message
 
 from fedwarden.common.errors import PeerError
-from fedwarden.common.identity import Identity
 from fedwarden.common.ledger.history import History
+from fedwarden.common.membership.identity import Identity
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
 # A full roster's statements must fit one gRPC message, or a member could block every entry.

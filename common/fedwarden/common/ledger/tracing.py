@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from fedwarden.common.charter import Charter
+from fedwarden.common.config.charter import Charter
 
 MAX_DOUBLINGS = 20
 
@@ -75,7 +75,7 @@ class Tracing:
             self._rota = Rota(groups, rounds, turn=len(cohorts))
 
     def sit_out(self, absent: Iterable[str], round_number: int) -> None:
-        """Bench members who voided a round, for twice as long each time."""
+        """AuditContext members who voided a round, for twice as long each time."""
         for name in absent:
             self._absent.pop(name, None)
             self._absent[name] = round_number + 2 ** min(self._voids[name], MAX_DOUBLINGS)

@@ -1,1 +1,1 @@
-"""Founding a federation, changing its charter, and bringing the changes to each kit."""
+"""Who takes part: keys, kits, founding a federation and changing its charter."""

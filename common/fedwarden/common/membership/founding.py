@@ -8,14 +8,15 @@ from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from fedwarden.common import certificates, documents
-from fedwarden.common.bulletin import Bulletin, Version, render
-from fedwarden.common.charter import Charter
-from fedwarden.common.files import require_empty, write_private
-from fedwarden.common.kit import CHARTER, WEIGHTS, Label
+from fedwarden.common.config import documents
+from fedwarden.common.config.charter import Charter
 from fedwarden.common.ledger import amendments
+from fedwarden.common.membership import tls
+from fedwarden.common.membership.bulletin import Bulletin, Version, render
 from fedwarden.common.membership.governing import issue, publish
 from fedwarden.common.membership.joining import Keys, Request
+from fedwarden.common.membership.kit import CHARTER, WEIGHTS, Manifest
+from fedwarden.common.storage.files import require_empty, write_private
 
 
 def found(
@@ -34,23 +35,25 @@ def found(
         weights: A safetensors file to start from.
     """
     require_empty(folder)
-    authority = certificates.Authority(secrets.token_hex(16), certificates.new_key())
-    admin, server = Ed25519PrivateKey.generate(), certificates.new_key()
+    authority = tls.Authority(secrets.token_hex(16), tls.new_key())
+    admin, server = Ed25519PrivateKey.generate(), tls.new_key()
     keys = [Keys(name) for name in clients]
     requests = [*(made.request for made in keys), *requests]
     tables = {
         **settings,
         "federation": authority.federation,
         "admin_key": admin.public_key().public_bytes_raw().hex(),
-        "authority": certificates.pem(authority.root()).decode(),
+        "authority": tls.pem(authority.root()).decode(),
         "members": [request.member for request in requests],
     }
     if weights:
         tables["run"] = {**tables.get("run", {}), "weights": hashlib.sha256(weights).hexdigest()}
     charter = documents.validate(tables, Charter, "charter")
 
-    Label(role="admin", name="admin").write(folder / "admin", admin=admin, authority=authority.key)
-    Label(role="coordinator", name="coordinator").write(folder / "coordinator", tls=server)
+    Manifest(role="admin", name="admin").write(
+        folder / "admin", admin=admin, authority=authority.key
+    )
+    Manifest(role="coordinator", name="coordinator").write(folder / "coordinator", tls=server)
     for made in keys:
         made.write(folder / made.request.name)
         if weights:

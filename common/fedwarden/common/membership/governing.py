@@ -10,35 +10,36 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes as PublicKey
 
-from fedwarden.common import certificates, documents
-from fedwarden.common.bulletin import Bulletin, Version, render
-from fedwarden.common.charter import Charter
+from fedwarden.common.config import documents
+from fedwarden.common.config.charter import Charter
 from fedwarden.common.errors import SetupError
-from fedwarden.common.files import write_private
-from fedwarden.common.kit import BULLETIN, CHARTER, LABEL, Kit, Label
 from fedwarden.common.ledger import amendments
+from fedwarden.common.membership import tls
+from fedwarden.common.membership.bulletin import Bulletin, Version, render
 from fedwarden.common.membership.joining import Request, install
+from fedwarden.common.membership.kit import BULLETIN, CHARTER, MANIFEST, Kit, Manifest
+from fedwarden.common.storage.files import write_private
 
 
 def issue(
-    authority: certificates.Authority,
+    authority: tls.Authority,
     charter: Charter,
     name: str,
     key: PublicKey,
-    lifetime: timedelta = certificates.LIFETIME,
+    lifetime: timedelta = tls.LIFETIME,
 ) -> str:
     hosts = charter.coordinator.names if name == "coordinator" else ()
-    return certificates.pem(authority.issue(name, key, hosts=hosts, lifetime=lifetime)).decode()
+    return tls.pem(authority.issue(name, key, hosts=hosts, lifetime=lifetime)).decode()
 
 
 def publish(folder: Path, bulletin: Bulletin) -> None:
     """Write the bulletin into `folder`, and install it in this federation's kits there."""
     install(folder / "admin", bulletin)  # First, so that no version is ever signed twice.
     write_private(folder / BULLETIN, bulletin.to_bytes())
-    for kit in sorted(label.parent for label in folder.glob(f"*/{LABEL}")):
-        label = Label.read(kit)
-        newcomer = not label.admin_key and label.name in bulletin.certificates
-        if label.role != "admin" and (newcomer or label.admin_key == bulletin.admin_key):
+    for kit in sorted(manifest.parent for manifest in folder.glob(f"*/{MANIFEST}")):
+        manifest = Manifest.read(kit)
+        newcomer = not manifest.admin_key and manifest.name in bulletin.certificates
+        if manifest.role != "admin" and (newcomer or manifest.admin_key == bulletin.admin_key):
             install(kit, bulletin)
 
 
@@ -56,7 +57,7 @@ class Admin:
         self._written = documents.read(folder / CHARTER, Charter)
         self.draft: dict[str, Any] = self._written.model_dump()
         key = self.kit.key("authority.key", EllipticCurvePrivateKey)  # type: ignore[type-abstract]
-        self._authority = certificates.Authority(self.kit.charter.federation, key)
+        self._authority = tls.Authority(self.kit.charter.federation, key)
         self._issued = dict(self.kit.bulletin.certificates)
 
     def admit(self, request: Request) -> list[str]:
@@ -76,7 +77,7 @@ class Admin:
         self.draft["members"] = [m for m in self.draft["members"] if m["name"] != name]
         return self.sign()
 
-    def renew(self, lifetime: timedelta = certificates.LIFETIME) -> None:
+    def renew(self, lifetime: timedelta = tls.LIFETIME) -> None:
         """Issue every certificate again, for the same keys."""
         for name in self._issued:
             self._issued[name] = issue(
@@ -110,9 +111,7 @@ class Admin:
             if getattr(old, field) != getattr(new, field):
                 raise SetupError(f"{field} cannot change; restore it from admin/{CHARTER}")
         for name, member in new.roster.items():
-            if name not in self._issued or member.tls_key != certificates.fingerprint(
-                self._key(name)
-            ):
+            if name not in self._issued or member.tls_key != tls.fingerprint(self._key(name)):
                 raise SetupError(f"{name} has no certificate; add members with `fedwarden admit`")
         staying = set(old.members) & set(new.members)
         if len(staying) < old.quorum:

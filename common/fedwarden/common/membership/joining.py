@@ -11,13 +11,14 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from pydantic import model_validator
 
-from fedwarden.common import certificates, documents
-from fedwarden.common.bulletin import Bulletin, render
-from fedwarden.common.charter import Hex32, Member, Name
+from fedwarden.common.config import documents
+from fedwarden.common.config.charter import Hex32, Member, Name
+from fedwarden.common.config.settings import Table
 from fedwarden.common.errors import SetupError
-from fedwarden.common.files import require_empty, write_private
-from fedwarden.common.kit import BULLETIN, CHARTER, Kit, Label
-from fedwarden.common.settings import Table
+from fedwarden.common.membership import tls
+from fedwarden.common.membership.bulletin import Bulletin, render
+from fedwarden.common.membership.kit import BULLETIN, CHARTER, Kit, Manifest
+from fedwarden.common.storage.files import require_empty, write_private
 
 REQUEST = "request.toml"
 
@@ -49,15 +50,15 @@ class Request(Table):
 
     @property
     def fingerprint(self) -> str:
-        return spoken(self.model_dump_json())
+        return short_fingerprint(self.model_dump_json())
 
     @property
     def member(self) -> Member:
         fields = self.model_dump(exclude={"format", "tls_key"})
-        return Member(**fields, tls_key=certificates.fingerprint(self.tls))
+        return Member(**fields, tls_key=tls.fingerprint(self.tls))
 
 
-def spoken(text: str) -> str:
+def short_fingerprint(text: str) -> str:
     """A fingerprint of `text` that two people can compare by telephone."""
     return hashlib.sha256(text.encode()).digest()[:16].hex("-", 2)
 
@@ -67,7 +68,7 @@ class Keys:
 
     def __init__(self, name: str) -> None:
         self._signing, self._sealing = Ed25519PrivateKey.generate(), X25519PrivateKey.generate()
-        self._tls = certificates.new_key()
+        self._tls = tls.new_key()
         point = serialization.Encoding.X962, serialization.PublicFormat.CompressedPoint
         fields = {
             "name": name,
@@ -78,8 +79,8 @@ class Keys:
         self.request = documents.validate(fields, Request, "client")
 
     def write(self, kit: Path) -> None:
-        label = Label(role="client", name=self.request.name)
-        label.write(kit, signing=self._signing, sealing=self._sealing, tls=self._tls)
+        manifest = Manifest(role="client", name=self.request.name)
+        manifest.write(kit, signing=self._signing, sealing=self._sealing, tls=self._tls)
 
 
 def request(kit: Path, name: str) -> Request:
@@ -93,22 +94,22 @@ def request(kit: Path, name: str) -> Request:
 
 def install(path: Path, bulletin: Bulletin) -> None:
     """Put a bulletin into a kit. A kit trusts the admin of its first bulletin, and no other."""
-    label = Label.read(path)
-    if label.admin_key not in (None, bulletin.admin_key):
+    manifest = Manifest.read(path)
+    if manifest.admin_key not in (None, bulletin.admin_key):
         raise SetupError(f"this bulletin is from another federation than the kit {path}")
-    held = Bulletin.read(path / BULLETIN).versions if label.admin_key else ()
+    held = Bulletin.read(path / BULLETIN).versions if manifest.admin_key else ()
     if bulletin.versions[: len(held)] != held:
         raise SetupError(
             f"{path} has version {len(held)} of the charter, and this bulletin does not follow it. "
             "Ask the admin for the newest."
         )
-    kit = Kit(path, label, bulletin)
-    issued = bulletin.certificates.get(label.name, "").encode()
-    certificate = certificates.issued_by(kit.charter.authority, issued)
+    kit = Kit(path, manifest, bulletin)
+    issued = bulletin.certificates.get(manifest.name, "").encode()
+    certificate = tls.issued_by(kit.charter.authority, issued)
     key = kit.key("tls.key", ec.EllipticCurvePrivateKey) if certificate else None  # type: ignore[type-abstract]
     if certificate and key and certificate.public_key() == key.public_key():
         write_private(path / "tls.crt", issued)
-    elif label.role == "client" and not label.admin_key:
+    elif manifest.role == "client" and not manifest.admin_key:
         raise SetupError(
             f"this bulletin does not admit the keys in {path}. Have the admin run `fedwarden "
             f"admit` on {path / REQUEST}, and send the bulletin that it writes."
@@ -116,5 +117,5 @@ def install(path: Path, bulletin: Bulletin) -> None:
     # In this order, a crash leaves a kit that opens.
     write_private(path / BULLETIN, bulletin.to_bytes())
     write_private(path / CHARTER, render(kit.charter))
-    if not label.admin_key:
-        label.model_copy(update={"admin_key": bulletin.admin_key}).write(path)
+    if not manifest.admin_key:
+        manifest.model_copy(update={"admin_key": bulletin.admin_key}).write(path)

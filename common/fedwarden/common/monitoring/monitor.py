@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from fedwarden.common.errors import StorageError
-from fedwarden.common.files import write_private
 from fedwarden.common.ledger import summary
 from fedwarden.common.ledger.chain import Chain
 from fedwarden.common.ledger.history import History, Step
 from fedwarden.common.monitoring import progress
+from fedwarden.common.storage.files import write_private
 from fedwarden.proto.v1 import federation_pb2 as wire
 
 METRICS = "metrics.jsonl"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from google.protobuf import json_format
 
-from fedwarden.common.files import write_private
-from fedwarden.common.transport import HEARTBEAT_SECONDS
+from fedwarden.common.protocol.transport import HEARTBEAT_SECONDS
+from fedwarden.common.storage.files import write_private
 from fedwarden.proto.v1 import federation_pb2 as wire
 
 FILE = "progress.json"

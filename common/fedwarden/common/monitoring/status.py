@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from fedwarden.common import storage
-from fedwarden.common.kit import Kit
 from fedwarden.common.ledger import summary
+from fedwarden.common.membership.kit import Kit
 from fedwarden.common.monitoring import progress
+from fedwarden.common.storage import disk
 from fedwarden.proto.v1 import federation_pb2 as wire
 
 
@@ -15,7 +15,7 @@ def follow(kit: Kit) -> Iterator[dict[str, Any]]:
     """The status each time that it is asked for. Each ledger entry is verified once."""
     chain = kit.chain([])
     while True:
-        chain.extend(storage.read_ledger(kit.state, chain.history.height))
+        chain.extend(disk.read_ledger(kit.state, chain.history.height))
         notice = progress.read(kit.state)
         waiting = notice and {
             "phase": notice.phase,

@@ -10,9 +10,9 @@ from typing import get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedwarden.common.config.settings import Guard
 from fedwarden.common.screening import published
-from fedwarden.common.screening.result import Cohort, Floats, Screened, cosines
-from fedwarden.common.settings import Guard
+from fedwarden.common.screening.result import Floats, Screened, UpdateMatrix, cosines
 
 THRESHOLD = 3.0  # Robust standard deviations.
 GUARDS: tuple[Guard, ...] = get_args(Guard)
@@ -30,11 +30,11 @@ def alignins(
 ) -> Screened:
     """Drop outliers in AlignIns's direction and sign alignment, or in the `guards`."""
 
-    def scores(cohort: Cohort) -> list[Floats]:
-        direction, signs = published.direction_alignment(cohort), published.sign_alignment(cohort)
+    def scores(matrix: UpdateMatrix) -> list[Floats]:
+        direction, signs = published.direction_alignment(matrix), published.sign_alignment(matrix)
         return [np.abs(_outlying(direction, 0.01)), np.abs(_outlying(signs, 0.01))]
 
-    return _screen(Cohort(updates, model, weights), scores, guards)
+    return _screen(UpdateMatrix(updates, model, weights), scores, guards)
 
 
 def scope(
@@ -46,22 +46,22 @@ def scope(
 ) -> Screened:
     """Drop outliers in Scope's mean distance to the others, or in the `guards`."""
 
-    def scores(cohort: Cohort) -> list[Floats]:
-        return [np.abs(_outlying(published.scope_distances(cohort).mean(1), 0.01))]
+    def scores(matrix: UpdateMatrix) -> list[Floats]:
+        return [np.abs(_outlying(published.scope_distances(matrix).mean(1), 0.01))]
 
-    return _screen(Cohort(updates, model, weights), scores, guards)
+    return _screen(UpdateMatrix(updates, model, weights), scores, guards)
 
 
 def _screen(
-    cohort: Cohort, own: Callable[[Cohort], list[Floats]], guards: Collection[Guard]
+    matrix: UpdateMatrix, own: Callable[[UpdateMatrix], list[Floats]], guards: Collection[Guard]
 ) -> Screened:
-    if len(cohort) < 3:  # Neither of two is the odd one.
-        return cohort.result(range(len(cohort)), np.zeros(len(cohort)))
+    if len(matrix) < 3:  # Neither of two is the odd one.
+        return matrix.result(range(len(matrix)), np.zeros(len(matrix)))
     extra = {"size": _size, "peaks": _peaks, "collusion": _collusion}
-    scores = np.max([*own(cohort), *(extra[guard](cohort) for guard in guards)], axis=0)
+    scores = np.max([*own(matrix), *(extra[guard](matrix) for guard in guards)], axis=0)
     # Most members are honest, so the better half stays whatever its scores.
-    count = max(int((scores < THRESHOLD).sum()), len(cohort) // 2 + 1)
-    return cohort.result(np.sort(np.argsort(scores, kind="stable")[:count]), scores)
+    count = max(int((scores < THRESHOLD).sum()), len(matrix) // 2 + 1)
+    return matrix.result(np.sort(np.argsort(scores, kind="stable")[:count]), scores)
 
 
 def _outlying(values: Floats, least_spread: float) -> Floats:
@@ -70,11 +70,11 @@ def _outlying(values: Floats, least_spread: float) -> Floats:
     return np.asarray(distances / max(1.4826 * float(np.median(np.abs(distances))), least_spread))
 
 
-def _allowance(cohort: Cohort) -> Floats:
+def _allowance(matrix: UpdateMatrix) -> Floats:
     """How much larger each update may be for its amount of data, by a robust power law."""
     limit = np.log(MAX_WEIGHT_RATIO)
-    data = np.clip(np.log(cohort.weights / np.median(cohort.weights)), -limit, limit)
-    runs, rises = (values[:, None] - values for values in (data, np.log(cohort.norms)))
+    data = np.clip(np.log(matrix.weights / np.median(matrix.weights)), -limit, limit)
+    runs, rises = (values[:, None] - values for values in (data, np.log(matrix.norms)))
     apart = runs > 0.1
     power = np.clip(np.median(rises[apart] / runs[apart]), 0, 1) if apart.any() else 0
     return np.asarray(np.exp(power * data))
@@ -94,19 +94,19 @@ def _median(vectors: Floats) -> Floats:
     return np.asarray((ordered[:, len(vectors) // 2] + ordered[:, (len(vectors) - 1) // 2]) / 2)
 
 
-def _size(cohort: Cohort) -> Floats:
+def _size(matrix: UpdateMatrix) -> Floats:
     """Learning a second task takes a longer step."""
-    return _outlying(np.log(cohort.norms / _allowance(cohort)), 0.03)
+    return _outlying(np.log(matrix.norms / _allowance(matrix)), 0.03)
 
 
-def _peaks(cohort: Cohort) -> Floats:
+def _peaks(matrix: UpdateMatrix) -> Floats:
     """A trigger moves weights that the others leave alone."""
-    squares = np.square(_standardised(cohort.updates / _allowance(cohort)[:, None]))
+    squares = np.square(_standardised(matrix.updates / _allowance(matrix)[:, None]))
     return _outlying(np.log(np.square(squares).mean(1) + 1e-12), 0.2)
 
 
-def _collusion(cohort: Cohort) -> Floats:
-    departures = _standardised(cohort.updates / cohort.norms[:, None])
+def _collusion(matrix: UpdateMatrix) -> Floats:
+    departures = _standardised(matrix.updates / matrix.norms[:, None])
     return np.maximum(_same_way(departures), _same_places(departures))
 
 

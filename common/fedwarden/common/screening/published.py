@@ -7,7 +7,7 @@ sample counts. Where the authors' code gives 0/0, these give 0.
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedwarden.common.screening.result import Cohort, Floats, Screened, cosines
+from fedwarden.common.screening.result import Floats, Screened, UpdateMatrix, cosines
 
 SAME_DIRECTION, FAR = 1e-6, 100  # Scope keeps a client from being its own neighbour this way.
 
@@ -22,30 +22,30 @@ def alignins(
     sign_radius: float = 1.0,
 ) -> Screened:
     """AlignIns: keep updates that are typical in direction and in signs, then clip them."""
-    cohort = Cohort(updates, model, weights)
-    if not cohort:
-        return cohort.result([], [])
+    matrix = UpdateMatrix(updates, model, weights)
+    if not matrix:
+        return matrix.result([], [])
     scores = np.maximum(
-        _deviations(direction_alignment(cohort)) / direction_radius,
-        _deviations(sign_alignment(cohort, top)) / sign_radius,
+        _deviations(direction_alignment(matrix)) / direction_radius,
+        _deviations(sign_alignment(matrix, top)) / sign_radius,
     )
     # Two updates lie exactly one deviation from their median, and neither is the odd one.
-    kept = np.flatnonzero(scores < 1) if len(cohort) > 2 else np.arange(len(cohort))
-    radius = np.quantile(cohort.norms[kept], 0.5, method="lower") if len(kept) else np.inf
-    return cohort.result(kept, scores, float(radius))
+    kept = np.flatnonzero(scores < 1) if len(matrix) > 2 else np.arange(len(matrix))
+    radius = np.quantile(matrix.norms[kept], 0.5, method="lower") if len(kept) else np.inf
+    return matrix.result(kept, scores, float(radius))
 
 
-def direction_alignment(cohort: Cohort) -> Floats:
+def direction_alignment(matrix: UpdateMatrix) -> Floats:
     """AlignIns's TDA: each update's cosine with the model."""
-    return cosines(cohort.updates, cohort.model[None])[:, 0]
+    return cosines(matrix.updates, matrix.model[None])[:, 0]
 
 
-def sign_alignment(cohort: Cohort, top: float = 0.3) -> Floats:
+def sign_alignment(matrix: UpdateMatrix, top: float = 0.3) -> Floats:
     """AlignIns's MPSA: the share of each update's largest values that have the majority's sign."""
-    signs = (cohort.updates > 0).view(np.int8) - (cohort.updates < 0).view(np.int8)
+    signs = (matrix.updates > 0).view(np.int8) - (matrix.updates < 0).view(np.int8)
     agrees = signs == np.sign(signs.sum(0, np.int32)).astype(np.int8)
     count = max(1, int(top * signs.shape[1]))
-    largest = (np.argpartition(np.abs(update), -count)[-count:] for update in cohort.updates)
+    largest = (np.argpartition(np.abs(update), -count)[-count:] for update in matrix.updates)
     return np.array([row[at].mean() for row, at in zip(agrees, largest, strict=True)])
 
 
@@ -58,23 +58,23 @@ def scope(
     updates: ArrayLike, model: ArrayLike, weights: ArrayLike | None = None, *, power: float = 2
 ) -> Screened:
     """Scope: walk from the most central update to its nearest neighbours. `kept` is the path."""
-    cohort = Cohort(updates, model, weights)
-    distances = scope_distances(cohort, power)
+    matrix = UpdateMatrix(updates, model, weights)
+    distances = scope_distances(matrix, power)
     scores = distances.sum(1)
     if (distances < SAME_DIRECTION).all():
-        return cohort.result(range(len(cohort)), scores)
+        return matrix.result(range(len(matrix)), scores)
     distances[distances < SAME_DIRECTION] = FAR
     path = [int(distances.sum(1).argmin())]
     while (nearest := int(distances[path[-1]].argmin())) not in path:
         path.append(nearest)
-    return cohort.result(path, scores)
+    return matrix.result(path, scores)
 
 
-def scope_distances(cohort: Cohort, power: float = 2) -> Floats:
+def scope_distances(matrix: UpdateMatrix, power: float = 2) -> Floats:
     """Cosine distances between the updates' sharpened relative changes."""
-    sharpened, before = np.zeros_like(cohort.updates), np.abs(cohort.model)
-    for update, row in zip(cohort.updates, sharpened, strict=True):  # A row at a time, for memory.
-        sizes = np.abs(cohort.model + update) + before
+    sharpened, before = np.zeros_like(matrix.updates), np.abs(matrix.model)
+    for update, row in zip(matrix.updates, sharpened, strict=True):  # A row at a time, for memory.
+        sizes = np.abs(matrix.model + update) + before
         np.divide(update, sizes, out=row, where=sizes > 0)
         np.copysign(np.abs(row) ** power, row, out=row)
     return 1 - cosines(sharpened, sharpened)
@@ -82,9 +82,9 @@ def scope_distances(cohort: Cohort, power: float = 2) -> Floats:
 
 def median_clip(updates: ArrayLike, model: ArrayLike, weights: ArrayLike | None = None) -> Screened:
     """Keep every update, shortened to at most the median norm."""
-    cohort = Cohort(updates, model, weights)
-    radius = np.median(cohort.norms) if cohort else np.inf
-    return cohort.result(range(len(cohort)), cohort.norms, float(radius))
+    matrix = UpdateMatrix(updates, model, weights)
+    radius = np.median(matrix.norms) if matrix else np.inf
+    return matrix.result(range(len(matrix)), matrix.norms, float(radius))
 
 
 def multi_krum(
@@ -98,10 +98,10 @@ def multi_krum(
 
     By default that is the most that the rule tolerates, (clients - 3) / 2.
     """
-    cohort = Cohort(updates, model, weights)
-    count = len(cohort)
+    matrix = UpdateMatrix(updates, model, weights)
+    count = len(matrix)
     dropped = max(0, (count - 3) // 2) if attackers is None else min(attackers, max(0, count - 1))
-    squares = cohort.norms**2
-    distances = squares[:, None] + squares - 2 * (cohort.updates @ cohort.updates.T)
+    squares = matrix.norms**2
+    distances = squares[:, None] + squares - 2 * (matrix.updates @ matrix.updates.T)
     scores = np.sort(distances)[:, 1 : max(2, count - dropped - 1)].sum(1)
-    return cohort.result(np.sort(np.argsort(scores, kind="stable")[: count - dropped]), scores)
+    return matrix.result(np.sort(np.argsort(scores, kind="stable")[: count - dropped]), scores)

@@ -28,7 +28,7 @@ class Screened:
 Rule = Callable[[Floats, Floats, Floats], Screened]
 
 
-class Cohort:
+class UpdateMatrix:
     """A rule's arguments, without the updates that are zero, NaN or infinite.
 
     Those would stall or steer the published rules. Indices given to `result` count among the rest.

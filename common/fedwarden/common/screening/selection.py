@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from fedwarden.common.config.settings import Screening
 from fedwarden.common.screening import hardened, published
 from fedwarden.common.screening.result import Floats, Indices, Rule
-from fedwarden.common.settings import Screening
 
 OVERSIZE = 3  # Times the median norm. A ciphertext cannot be clipped, only left out.
 

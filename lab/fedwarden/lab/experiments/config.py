@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedwarden.common.settings import (
+from fedwarden.common.config.settings import (
     Count,
     Defence,
     Paper,
@@ -16,7 +16,7 @@ from fedwarden.common.settings import (
     Table,
     Training,
 )
-from fedwarden.lab.attacks import Attack
+from fedwarden.lab.attacks.attacker import Attack
 from fedwarden.lab.datasets import DataName
 from fedwarden.lab.models import ModelName
 
@@ -45,7 +45,7 @@ class Members(Table):
     rounds: Count = 20
 
 
-class Shadow(Paper):
+class Baseline(Paper):
     """Another detector, shown the same models as the default profile."""
 
     detector: Literal["paper", "neural_cleanse"] = "paper"
@@ -89,7 +89,7 @@ class Experiment(Table):
     training: Training = Training()
     defence: Defence = Defence()
     attacks: dict[Name, Attack] = Field(default_factory=dict)
-    shadows: dict[Name, Shadow] = Field(default_factory=dict)
+    shadows: dict[Name, Baseline] = Field(default_factory=dict)
     arms: dict[Name, Arm] = Field(default_factory=dict)
 
     @model_validator(mode="after")

@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedwarden.client.findings import Score
-from fedwarden.client.report.figures import BLUE, GREY, RED
-from fedwarden.lab.experiments.arms import ArmResult
+from fedwarden.client.defence.findings import Score
+from fedwarden.client.tools.report.figures import BLUE, GREY, RED
 from fedwarden.lab.experiments.records import Result
+from fedwarden.lab.experiments.screening_trial import ArmResult
 
 
 def write(results: Sequence[Result], out: Path) -> None:

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from fedwarden.client.findings import Score
-from fedwarden.common.settings import Profile
+from fedwarden.client.defence.findings import Score
+from fedwarden.common.config.settings import Profile
 
 
 class Spec(BaseModel, frozen=True):
@@ -30,7 +30,7 @@ class Verdict(BaseModel):
     labels: list[int] = []
 
 
-class ShadowResult(BaseModel):
+class BaselineResult(BaseModel):
     """Another detector on the same models.
 
     Attributes:
@@ -82,5 +82,5 @@ class Result(BaseModel):
     scores: list[Score] = []
     weight_change: list[float] = []
     curve: list[CutResult] = []
-    shadows: dict[str, ShadowResult] = {}
+    shadows: dict[str, BaselineResult] = {}
     seconds: float

@@ -14,11 +14,11 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from fedwarden.common.errors import SetupError
-from fedwarden.common.files import write_private
-from fedwarden.lab.experiments import arms, plots, tables, trial
-from fedwarden.lab.experiments.arms import ArmResult, ArmSpec
+from fedwarden.common.storage.files import write_private
+from fedwarden.lab.experiments import incident_trial, plots, screening_trial, tables
 from fedwarden.lab.experiments.config import Experiment, key
 from fedwarden.lab.experiments.records import Result, Spec
+from fedwarden.lab.experiments.screening_trial import ArmResult, ArmSpec
 
 
 def specs(experiment: Experiment) -> list[Spec]:
@@ -70,7 +70,7 @@ def _incidents(
     calls, paths = {}, {}
     for spec in planned:
         calls[spec] = partial(
-            trial.run, experiment, spec, cache, device, kinds[spec.attack, spec.profile]
+            incident_trial.run, experiment, spec, cache, device, kinds[spec.attack, spec.profile]
         )
         kinds[spec.attack, spec.profile] += 1
         unrelated = {"defence", "shadows"} if spec.profile == "off" else set()
@@ -90,8 +90,8 @@ def _arms(
     calls = {
         _path(
             out, experiment, spec, set(), experiment.arms[spec.arm].model_dump(exclude={"attacks"})
-        ): partial(arms.run, experiment, spec, cache, device)
-        for spec in arms.specs(experiment)
+        ): partial(screening_trial.run, experiment, spec, cache, device)
+        for spec in screening_trial.specs(experiment)
     }
     _execute([{path: call for path, call in calls.items() if not path.exists()}], tables.arm_line)
     results = [ArmResult.model_validate_json(path.read_bytes()) for path in calls]
@@ -137,7 +137,7 @@ def _lacking_snapshots(experiment: Experiment, attacks: list[Spec], cache: Path)
         Spec(seed=spec.seed, profile=spec.profile)
         for spec in attacks
         for number in (experiment.attacks[spec.attack or ""].start, end)
-        if not trial.snapshot_path(experiment, spec, cache, number).exists()
+        if not incident_trial.snapshot_path(experiment, spec, cache, number).exists()
     }
 
 

@@ -5,9 +5,9 @@ from statistics import mean
 
 from scipy.stats import binomtest
 
-from fedwarden.lab.experiments.arms import ArmResult
 from fedwarden.lab.experiments.config import Experiment
 from fedwarden.lab.experiments.records import Result, Verdict
+from fedwarden.lab.experiments.screening_trial import ArmResult
 
 WORKING = 0.4  # An attack counts if, undefended, it lifts the trigger's success by this much.
 

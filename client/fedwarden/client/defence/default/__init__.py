@@ -1,0 +1,1 @@
+"""The default profile's scan, audit and splice search."""

@@ -1,0 +1,176 @@
+"""The client's state machine: messages in, effects out, with no I/O and no clock.
+
+It trusts nothing that the coordinator sends. The ledger says which step is next, and everything
+that it signs is stored first, so a restart replays the step without signing anything new.
+"""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+
+from fedwarden.client.protocol import steps
+from fedwarden.client.protocol.catch_up import CatchUp
+from fedwarden.client.protocol.inbox import StepInbox
+from fedwarden.client.protocol.interfaces import Learner
+from fedwarden.client.protocol.store import ClientStore, matches_name, model_name
+from fedwarden.common.errors import PeerError
+from fedwarden.common.ledger import decisions, summary
+from fedwarden.common.ledger.chain import Chain
+from fedwarden.common.ledger.statements import parse
+from fedwarden.common.membership.identity import Identity
+from fedwarden.common.protocol.effects import Append, Delete, Effects, Log, SendUp
+from fedwarden.common.protocol.transport import PROTOCOL
+from fedwarden.common.screening.strata import Strata
+from fedwarden.common.secure_sum.bfv import SUM_BYTES
+from fedwarden.common.secure_sum.chunks import BINS, piece_count
+from fedwarden.proto.v1 import federation_pb2 as wire
+from fedwarden.proto.v1 import ledger_pb2 as pb
+
+
+class Client:
+    """One member. Call `receive` for every message that has arrived, and then `advance`.
+
+    Training happens only in `advance`, so a client that has fallen behind skips the steps that
+    are already over.
+
+    Attributes:
+        dismissed: The run is over, and nobody needs this client any more.
+    """
+
+    def __init__(
+        self, identity: Identity, chain: Chain, blobs: Mapping[str, bytes], learner: Learner
+    ) -> None:
+        self.identity, self.chain, self.history = identity, chain, chain.history
+        self.dismissed = False
+        self._learner, self._store = learner, ClientStore(blobs, chain.history)
+        self._catch_up = CatchUp(identity, self.history, self._store)
+        self._begin_step()
+
+    @property
+    def complete(self) -> bool:
+        """The run has ended, and this client holds its last model."""
+        return self.history.ended and not self._catch_up.missing
+
+    def recover(self) -> Effects:
+        """Drop stored models and secrets that are damaged, so that they are fetched again."""
+        blobs = self._store.blobs
+        for name in self._store.shared:
+            if name in blobs and not matches_name(name, blobs[name]):
+                yield Log(f"state/vault/{name} is damaged; fetching it again", logging.WARNING)
+                yield Delete(name)
+
+    def connect(self) -> Effects:
+        """Open a session. The coordinator answers with all that this client has missed."""
+        self._catch_up = CatchUp(self.identity, self.history, self._store)
+        self._begin_step()
+        hello = wire.Hello(
+            charter=self.chain.heads[0], height=self.history.height, protocol=PROTOCOL
+        )
+        yield SendUp(wire.Up(parent=self.history.head, hello=hello))
+
+    def receive(self, message: wire.Down) -> Effects:
+        """Take in one message. A bad one is logged and changes nothing."""
+        try:
+            yield from self._receive(message)
+        except PeerError as error:
+            yield _refusal(error)
+
+    def advance(self) -> Effects:
+        """Do all the work that the messages so far allow."""
+        if self._inbox.opened or self.history.ended:
+            yield from self._catch_up.ask()
+        yield from self._run_script()
+
+    def _begin_step(self) -> None:
+        self._inbox = StepInbox(self.identity, self.history, self._store, self._learner)
+        self._script = steps.run(self._inbox)
+
+    def _run_script(self) -> Effects:
+        try:
+            for effect in self._script:
+                if effect is None:
+                    return
+                yield effect
+        except PeerError as error:
+            yield _refusal(error)
+
+    def _receive(self, message: wire.Down) -> Effects:
+        inbox, kind = self._inbox, message.WhichOneof("kind")
+        current = message.parent == self.history.head
+        inbox.opened |= current
+        match kind:
+            case "certificate":
+                yield from self._certificate(message.certificate)
+            case "want":
+                yield from self._catch_up.serve(message.want)
+            case "parcel":
+                yield from self._catch_up.receive(message.parcel)
+            case "leave":
+                self.dismissed = self.history.ended
+            case "deal" if current:
+                inbox.deal = message.deal
+            case "cohort" if current:
+                inbox.cohort = inbox.cohort or message.cohort
+            case "fixed" | "draw" | "kept" if current and not self.history.screened:
+                raise PeerError("a request to screen, which the charter does not allow here")
+            case "fixed" if current:
+                inbox.fixed = True
+            case "draw" if current:
+                inbox.draw = message.draw
+            case "kept" if current:
+                inbox.kept = message.kept
+            case "sum" if current:
+                self._check_piece(message.sum)
+                inbox.pieces[message.sum.sum, message.sum.index] = message.sum.data
+            case "proposal" if current:
+                yield from self._endorse(message.proposal)
+
+    def _check_piece(self, piece: wire.Piece) -> None:
+        history, start = self.history, self.history.start or pb.Start()
+        if piece.sum != wire.SAMPLE:
+            update = (
+                Strata.of(history).length if start.values and history.screened else start.values
+            )
+            lengths = {wire.SCALE: start.tensors * BINS, wire.UPDATE: update}
+            if piece.index >= piece_count(lengths.get(piece.sum, 0)):
+                raise PeerError("a piece lies beyond the end of the sum")
+        elif not history.screened:
+            raise PeerError("a sample of an update, which the charter does not allow here")
+        elif piece.index >= len(history.charter.members) or len(piece.data) > SUM_BYTES:
+            raise PeerError("a sample beyond the charter's budget of one chunk for each update")
+
+    def _endorse(self, proposal: bytes) -> Effects:
+        # The reports speak for themselves: a majority of them holds at least one honest client's.
+        decisions.check(self.history, proposal)
+        digest = hashlib.sha256(proposal).digest()
+        yield from self._inbox.commit("proposal", digest)
+        self._inbox.decided = True
+        yield from self._inbox.sign_and_send("endorsement", pb.Endorsement(entry=digest))
+
+    def _certificate(self, certificate: pb.Certificate) -> Effects:
+        history, height = self.history, parse(pb.Entry, certificate.entry).height
+        if height < history.height:
+            self.chain.check_old(certificate, height)
+            return
+        self.chain.check_next(certificate)
+        # Whatever has arrived may still yield the step's model, which saves fetching it.
+        self._inbox.decided = True
+        yield from self._run_script()
+        step = history.step
+        entry = self.chain.append(certificate)
+        yield Append(height, self.chain.certificates[-1])
+        yield Log(summary.describe(entry, step, history))
+        if (
+            entry.HasField("start")
+            and self._inbox.opened
+            and model_name(entry.start.model) not in self._store.blobs
+        ):
+            yield Log(
+                "the majority's starting model is not this client's; fetching it", logging.WARNING
+            )
+        yield from self._store.prune()
+        self._begin_step()
+
+
+def _refusal(error: PeerError) -> Log:
+    return Log(f"refused a message from the coordinator: {error}", logging.ERROR)

@@ -1,0 +1,107 @@
+"""What a client keeps in its blobs, and under which names."""
+
+from collections.abc import Mapping
+
+from fedwarden.client.defence.findings import Finding, Trigger
+from fedwarden.client.model.checkpoint import BadCheckpointError, Checkpoint
+from fedwarden.common.errors import StorageError
+from fedwarden.common.ledger.history import History, Incident
+from fedwarden.common.protocol.effects import Delete, Effects, Write
+from fedwarden.common.secure_sum.keystream import derive
+
+MAX_TRIGGERS = 8
+
+
+def commitment(secret: bytes) -> bytes:
+    """The hash by which the ledger knows a group secret."""
+    return derive(secret, 32, b"commitment")
+
+
+def model_name(digest: bytes) -> str:
+    return f"model-{digest.hex()}"
+
+
+def secret_name(key: bytes) -> str:
+    return f"secret-{key.hex()}"
+
+
+def finding_name(height: int) -> str:
+    return f"finding-{height}"
+
+
+def matches_name(name: str, content: bytes) -> bool:
+    """Whether `content` is the model or secret that `name` is the hash of."""
+    if name.startswith("secret-"):
+        return secret_name(commitment(content)) == name
+    try:
+        Checkpoint.from_bytes(content, bytes.fromhex(name.removeprefix("model-")))
+    except BadCheckpointError:
+        return False
+    return True
+
+
+class ClientStore:
+    """A read-only view of the blob store. Writes leave as effects."""
+
+    def __init__(self, blobs: Mapping[str, bytes], history: History) -> None:
+        self.blobs, self._history = blobs, history
+        self._newest: Checkpoint | None = None  # Saves reading the next round's model back.
+
+    def model(self, digest: bytes) -> Checkpoint:
+        if self._newest and self._newest.digest == digest:
+            return self._newest
+        try:
+            return Checkpoint.from_bytes(self.blobs[model_name(digest)], digest)
+        except (KeyError, BadCheckpointError) as error:
+            raise StorageError(
+                f"the checkpoint state/vault/{model_name(digest)} is "
+                f"{'missing' if isinstance(error, KeyError) else f'damaged: {error}'}. Run the "
+                "client to fetch it from the others, or copy that file from another client's kit."
+            ) from None
+
+    def write_model(self, model: Checkpoint) -> Effects:
+        self._newest = model
+        if model_name(model.digest) not in self.blobs:
+            yield Write(model_name(model.digest), model.to_bytes())
+
+    @property
+    def secret(self) -> bytes:
+        return self.blobs[secret_name(self._history.key)]
+
+    @property
+    def spoiled(self) -> str:
+        """The name that marks the present secret as having failed a decryption."""
+        return f"spoiled-{self._history.key.hex()}"
+
+    @property
+    def shared(self) -> list[str]:
+        """What every member should hold, and may ask for, the most urgent first."""
+        secret = [secret_name(self._history.key)] if self._history.key else []
+        return secret + [model_name(digest) for digest in self._history.needed]
+
+    def step_item(self, what: str) -> str:
+        """The name of something that lasts for the present step only."""
+        return f"step-{self._history.height}-{what}"
+
+    def finding(self, height: int) -> Finding | None:
+        """This client's audit at a ledger height, if it recovered a trigger."""
+        content = self.blobs.get(finding_name(height))
+        return Finding.from_bytes(content) if content else None
+
+    def triggers(self) -> list[Trigger]:
+        """The latest triggers that this client recovered, in incidents that a majority upheld."""
+        heights = [height for incident in self._upheld for height in incident.audits]
+        findings = filter(None, map(self.finding, heights[-MAX_TRIGGERS:]))
+        return [trigger for finding in findings for trigger in finding.triggers][-MAX_TRIGGERS:]
+
+    def prune(self) -> Effects:
+        """Forget whatever the ledger no longer needs, such as this client's past updates."""
+        evidence = [model_name(incident.suspect) for incident in self._upheld[-1:]]
+        wanted = {*self.shared, *evidence, self.spoiled}
+        for name in list(self.blobs):
+            if name not in wanted and not name.startswith(("finding-", self.step_item(""))):
+                yield Delete(name)
+
+    @property
+    def _upheld(self) -> list[Incident]:
+        return [incident for incident in self._history.incidents if incident.labels]

@@ -1,0 +1,1 @@
+"""What a site runs outside the protocol: doctor, verify, export, audit and report."""

@@ -1,0 +1,89 @@
+"""Gathers what a kit knows about its run, and fills in the report's template."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+import numpy as np
+
+from fedwarden.client.protocol.store import ClientStore
+from fedwarden.client.tools.report import figures
+from fedwarden.common.errors import SetupError
+from fedwarden.common.ledger import summary
+from fedwarden.common.ledger.history import Incident, Step
+from fedwarden.common.membership.kit import Kit
+from fedwarden.common.storage import disk
+from fedwarden.common.storage.files import write_private
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One incident as the page shows it."""
+
+    incident: Incident
+    timeline: list[summary.Record]
+    reason: str = ""
+    trigger: str = ""
+    curve: str = ""
+    stamped: str = ""
+
+
+def write(kit: Kit, path: Path, inputs: np.ndarray | None = None) -> None:
+    """Write the report. The ledger is verified first, so a changed one yields none.
+
+    Args:
+        inputs: Some of the site's own, to show with each recovered trigger.
+    """
+    chain = kit.chain()
+    history, records = chain.history, chain.records()
+    store = ClientStore(disk.BlobStore(kit.state), history)
+    rounds = [r for r in records if r.step is Step.ROUND and r.entry.HasField("round")]
+    pooled = {r.round: m for r in rounds if (m := summary.metrics(r.entry))}
+    curves = {
+        "Accuracy": {number: m.accuracy for number, m in pooled.items()},
+        "Loss": {number: m.loss for number, m in pooled.items()},
+    }
+    alarms = [incident.round for incident in history.incidents]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = templates.get_template("report.html").render(
+        kit=kit,
+        history=history,
+        status=summary.status(history),
+        records=records,
+        votes=summary.votes,
+        label_names=dict(enumerate(history.charter.images.labels)),
+        curves={name: figures.by_round(name, c, alarms) for name, c in curves.items() if c},
+        sent=Counter(name for r in rounds for name in r.entry.round.cohort),
+        left_out=Counter(name for r in rounds for name in r.entry.round.left_out),
+        amendments=[record for record in records if record.entry.HasField("amendment")],
+        cases=[_case(incident, records, store, inputs) for incident in history.incidents],
+    )
+    write_private(path, page.encode())
+
+
+def _case(
+    incident: Incident, records: list[summary.Record], store: ClientStore, inputs: np.ndarray | None
+) -> _Case:
+    timeline = [records[height] for height in incident.entries]
+    finding = store.finding(incident.audits[0]) if incident.audits else None
+    if not finding:
+        return _Case(incident, timeline)
+    splice, searched = incident.splice, [point.base for point in finding.curve if point.cut]
+    base = splice.base if splice and splice.base in searched else next(iter(searched), None)
+    points = [point for point in finding.curve if point.base == base]
+    chosen = splice.cut if splice and splice.base == base else None
+    curve = figures.splice_curve(points, chosen) if points else ""
+    trigger = finding.triggers[0]
+    if inputs is not None and inputs.shape[1:] != trigger.pattern.shape:
+        raise SetupError(
+            "these inputs are not of the run's shape; give the task that the client ran"
+        )
+    stamped = "" if inputs is None else figures.stamped(trigger, inputs)
+    return _Case(incident, timeline, finding.reason, figures.trigger(trigger), curve, stamped)

@@ -1,0 +1,1 @@
+"""A user's task: loading it, laying out its model, training and metrics."""

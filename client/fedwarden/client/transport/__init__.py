@@ -1,0 +1,1 @@
+"""The gRPC sessions around the client's state machine."""

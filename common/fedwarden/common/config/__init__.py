@@ -1,0 +1,1 @@
+"""The charter and its settings, and the TOML files that hold them."""

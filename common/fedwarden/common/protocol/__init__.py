@@ -1,0 +1,1 @@
+"""What both state machines share: the table of phases, effects, and the wire's limits."""

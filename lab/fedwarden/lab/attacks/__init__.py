@@ -1,0 +1,1 @@
+"""Backdoor attacks. The product imports none of this."""

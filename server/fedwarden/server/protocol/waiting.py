@@ -1,0 +1,111 @@
+"""How a step's script waits for members: deadlines, stragglers, and polls that need a majority."""
+
+import logging
+from collections.abc import Callable, Collection, Generator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from fedwarden.common.ledger import decisions
+from fedwarden.common.ledger.statements import Verified
+from fedwarden.common.protocol.effects import Effect, Log
+from fedwarden.proto.v1 import ledger_pb2 as pb
+from fedwarden.server.protocol.presence import Presence
+from fedwarden.server.protocol.relay import Relay
+from fedwarden.server.protocol.step_state import StepState
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Whom a phase lacks, since when, and when it will next stop waiting for one of them.
+
+    A wait that is `paused` is past its deadline and cannot move on.
+    """
+
+    phase: str
+    members: frozenset[str]
+    since: float
+    until: float
+    paused: bool = False
+
+
+Result = TypeVar("Result")
+# A script yields effects, and a `Wait` whenever it needs more. It is resumed after every event.
+Script = Generator[Effect | Wait, None, Result]
+
+
+@dataclass(frozen=True)
+class Waiter:
+    """One step's view of the members and of time.
+
+    Attributes:
+        now: The time of the event being handled.
+    """
+
+    state: StepState
+    presence: Presence
+    relay: Relay
+    now: Callable[[], float]
+
+    def wait(
+        self,
+        phase: str,
+        seconds: float,
+        missing: Callable[[], set[str]],
+        enough: Callable[[], bool] = lambda: True,
+        settled: Callable[[], bool] = lambda: False,
+        patience: Callable[[str, float], float] = lambda _name, _taken: 0,
+    ) -> Script[None]:
+        """Wait for the `missing` members until the deadline, and beyond it until there is `enough`.
+
+        Args:
+            settled: The step could do without the rest.
+            patience: How long in all a member then gets, given how long the others took.
+        """
+        since, taken = self.now(), None
+        while True:
+            now, lacking = self.now(), missing()
+            taken = (now - since if taken is None else taken) if settled() else None
+            limits = {
+                name: since + (seconds if taken is None else min(seconds, patience(name, taken)))
+                for name in self.presence.expected(lacking, now)
+            }
+            awaited = {name: limit for name, limit in limits.items() if now < limit}
+            if not awaited and enough():
+                break
+            until = min(awaited.values(), default=now)
+            yield Wait(phase, frozenset(awaited or lacking), since, until, paused=not awaited)
+        if lacking:
+            yield Log(f"{phase}: going on without {', '.join(sorted(lacking))}", logging.WARNING)
+
+    def poll(
+        self, phase: str, seconds: float, evidence: Collection[Verified] = ()
+    ) -> Script[pb.Entry]:
+        """Collect reports until they justify an entry and the rest have had their time."""
+        history = self.state.history
+        reports = self.state.statements[decisions.REPORTS[history.step]]
+        decided: dict[int, decisions.Decision | None] = {}
+
+        def decision() -> decisions.Decision | None:
+            if len(reports) not in decided:
+                decided[len(reports)] = decisions.justify(history, [*evidence, *reports.values()])
+            return decided[len(reports)]
+
+        linger = history.charter.deadlines.linger
+
+        def patience(name: str, taken: float) -> float:
+            # A member that is catching up needs this step to stay open, or it falls behind again.
+            if name in self.relay.wanting:
+                return seconds
+            return 0 if name in self.presence.lapsed else taken + max(linger, taken)
+
+        yield from self.wait(
+            phase,
+            seconds,
+            lambda: history.charter.roster.keys() - reports.keys(),
+            lambda: decision() is not None,
+            lambda: bool((latest := decision()) and latest.settled),
+            patience,
+        )
+        final = decision()
+        assert final
+        return final.entry

@@ -1,0 +1,1 @@
+"""The gRPC server around the coordinator's state machine."""
