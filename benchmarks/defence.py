@@ -11,8 +11,10 @@ import torch
 
 from fedwarden.client import Task
 from fedwarden.client.learner import TorchLearner
+from fedwarden.client.model.advance import advance
 from fedwarden.client.protocol.interfaces import Reference
-from fedwarden.client.training.loop import pick_device
+from fedwarden.client.training.devices import pick_device
+from fedwarden.common.membership.kit import Kit
 from fedwarden.common.secure_sum import quantisation
 from fedwarden.lab import datasets, models
 from fedwarden.lab.local.processes import COMMAND, found_locally
@@ -27,7 +29,7 @@ def timed(function, *arguments):
     return function(*arguments), clock() - started
 
 
-def costs(charter, labels, width):
+def costs(kit, labels, width):
     """Seconds for an epoch on 6,000 images, a scan and an audit, after five rounds of training."""
     data = datasets.load("bundled")[0].subset(slice(6000))
     brightness = data.pixels.flatten(1).float().mean(1).argsort().argsort() * (labels // 10) // 6000
@@ -37,16 +39,16 @@ def costs(charter, labels, width):
         network = models.paper_network((1, 28, 28), labels, width)
         return Task(network.to(memory_format=torch.channels_last), data)
 
-    learner, references = TorchLearner(make_task, "a", charter, pick_device("auto")), []
+    learner, references = TorchLearner(make_task, kit, pick_device("auto")), []
     model = learner.starting_model(reseed=False)
     for number in range(1, 6):
         references.insert(0, Reference(number - 1, model, audited=number == 1))
         update, epoch = timed(learner.train, model, number, 0, ())
-        limits = quantisation.ranges(
+        ranges = quantisation.ranges(
             quantisation.marks(quantisation.peaks(update, model.layout.sizes)), 1
         )
-        model = model.advance(
-            quantisation.quantise(update, model.layout.sizes, limits, 1), limits, 1
+        model = advance(
+            model, quantisation.quantise(update, model.layout.sizes, ranges, 1), ranges, 1
         )
         learner.quality(model)  # For the metrics, with or without a defence.
         _, scan = timed(learner.scan, references[0].model, model)
@@ -58,7 +60,7 @@ def costs(charter, labels, width):
 def main():
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        charter = found_locally(Path(folder), "abc", {})
+        found_locally(Path(folder), "abc", {})
         for arguments in (["--help"], ["status", f"{folder}/a"]):
             runs = []
             for _ in range(5):
@@ -66,14 +68,18 @@ def main():
                 subprocess.run([*COMMAND, *arguments], check=True, capture_output=True)
                 runs.append(time.perf_counter() - started)
             print(f"fedwarden {arguments[0]}: {median(runs):.2f} s")
-    print("\n| Width | Epoch | Step scan | Its accuracy check | Audit, 10 labels | 100 | Added |")
+        table(Kit.open(Path(folder, "a"), "client"))
+
+
+def table(kit):
+    print("\n| Width | Epoch | Norm scan | Its accuracy check | Audit, 10 labels | 100 | Added |")
     print("|---" * 7 + "|")
     for width in (1 / 8, 1) if torch.cuda.is_available() else (1 / 8,):
-        epoch, scan, check, audit = costs(charter, 10, width)
+        epoch, scan, check, audit = costs(kit, 10, width)
         added = ROUNDS * (scan + (1 - INVITED) * check) + AUDITS * audit
         print(
             f"| {width:g} | {epoch:.2f} s | {scan * 1000:.1f} ms | {check * 1000:.0f} ms "
-            f"| {audit:.2f} s | {costs(charter, 100, width)[3]:.2f} s "
+            f"| {audit:.2f} s | {costs(kit, 100, width)[3]:.2f} s "
             f"| {added / (ROUNDS * INVITED * (epoch + check)):.0%} |",
             flush=True,
         )

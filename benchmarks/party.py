@@ -17,7 +17,7 @@ import numpy as np
 from fedwarden.client.defence.default import norm_scan
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.model.layout import Layout, Slot
-from fedwarden.client.protocol.interfaces import Quality
+from fedwarden.client.model.quality import Quality
 from fedwarden.client.transport import runner
 from fedwarden.common.membership.kit import Kit
 from fedwarden.common.monitoring.monitor import Observer
@@ -36,7 +36,7 @@ class Meter(Observer):
 
 
 class Untrained:
-    """Sends the same random update in every round, and runs the real step scan."""
+    """Sends the same random update in every round, and runs the real scan."""
 
     samples, rule = 100, None
 
@@ -44,7 +44,7 @@ class Untrained:
         self.sizes, rng = sizes, np.random.default_rng(zlib.crc32(name.encode()))
         self.update = rng.standard_normal(sum(sizes), np.float32)
 
-    def follow(self, charter):
+    def follow(self, charter, height):
         pass
 
     def starting_model(self, *, reseed):

@@ -6,11 +6,12 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedwarden.client import Task
-from fedwarden.client.learner import TorchLearner
 from fedwarden.client.protocol.store import model_name
-from fedwarden.client.training.loop import pick_device, proximal
-from fedwarden.common.ledger.history import Step
+from fedwarden.client.training.devices import pick_device
+from fedwarden.client.training.loop import proximal
+from fedwarden.common.ledger.steps import Step
 from fedwarden.lab.local.federation import Federation
+from fedwarden.lab.repeatable import RepeatableLearner
 from support import attacked_task
 from support.odd_task import Odd
 from support.scripted import outcomes
@@ -24,7 +25,7 @@ def test_cpu_and_cuda_sites_remove_a_backdoor_and_hold_the_same_bits(kits, rule)
     made = kits("abc", run={"rounds": 10}, screening={"rule": rule, "budget": 0.5})
     devices = {"a": "cpu", "b": "cuda", "c": "cuda"}
     learners = {
-        name: TorchLearner(attacked_task.make_task, name, kit.charter, pick_device(devices[name]))
+        name: RepeatableLearner(attacked_task.make_task, kit, pick_device(devices[name]))
         for name, kit in made.items()
     }
     federation = Federation(made, learners)

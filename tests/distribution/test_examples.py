@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torchvision import models
 
 from fedwarden.client.training import loading
-from fedwarden.common.ledger import summary
+from fedwarden.common.ledger import tallies
 from support.commands import ROOT, fedwarden
 from support.torch_runs import released, run_task
 
@@ -28,7 +28,7 @@ def trained(kits, example):
     make_task = loading.find(f"{ROOT}/examples/{example}.py")
     federation = run_task(kits("abc", run={"rounds": 5}), make_task)
     entries = (record.entry for record in federation.coordinator.chain.records())
-    assert list(filter(None, map(summary.metrics, entries)))[-1].accuracy > 0.8
+    assert list(filter(None, map(tallies.metrics, entries)))[-1].accuracy > 0.8
     assert (federation.history.model.round, federation.history.model.audited) == (5, True)
     assert not federation.history.tracing.suspects
     return federation, make_task("a").model

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from fedwarden.common.ledger.history import Step
+from fedwarden.common.ledger.steps import Step
 from fedwarden.lab.local.federation import COORDINATOR, Federation
 from fedwarden.proto.v1 import ledger_pb2 as pb
 from support.scripted import LABEL, federate, outcomes

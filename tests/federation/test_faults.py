@@ -7,12 +7,14 @@ import pytest
 from fedwarden.client.protocol import steps
 from fedwarden.client.protocol.store import model_name, secret_name
 from fedwarden.common.errors import HaltedError, UnreachableError
-from fedwarden.common.ledger.history import Step
+from fedwarden.common.ledger import wording
+from fedwarden.common.ledger.incidents import Failure
+from fedwarden.common.ledger.steps import Step
 from fedwarden.common.protocol.effects import Log, SendUp
 from fedwarden.lab.local.federation import Federation
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
-from support.scripted import federate, final_model, learners
+from support.scripted import federate, final_model, in_round_1, learners
 
 
 def test_a_member_who_vanishes_mid_upload_voids_the_attempt_and_no_piece_leaves(kits):
@@ -37,10 +39,10 @@ def test_a_member_who_vanishes_mid_upload_voids_the_attempt_and_no_piece_leaves(
 
     federation = federate(kits(run={"rounds": 1}), {"size": 50_000}, kind=Vanishing)
     federation.run(lambda: federation.history.attempt)
-    assert federation.history.failures == ["round 1 got no update from e"]
+    assert federation.history.failures == [Failure("absent", 1, ("e",))]
     assert federation.early_pieces == 0
     federation.run()
-    assert federation.history.cohorts == {1: tuple("abcd")}
+    assert federation.history.lineage.cohorts == {1: tuple("abcd")}
 
 
 def test_a_late_client_catches_up_and_joins_in(kits):
@@ -58,11 +60,11 @@ def test_a_helper_who_sends_the_wrong_model_is_passed_over(kits):
     federation = federate(kits())
     federation.stop("e")
     federation.run_to_round(3)
-    blobs, marks = federation.stores["a"].blobs, federation.history.marks
-    blobs[model_name(marks[1].digest)] = blobs[model_name(marks[0].digest)]
+    blobs, models = federation.stores["a"].blobs, federation.history.lineage.models
+    blobs[model_name(models[1].digest)] = blobs[model_name(models[0].digest)]
     federation.start("e")
-    federation.run(lambda: model_name(marks[1].digest) in federation.stores["e"].blobs)
-    name = model_name(marks[1].digest)
+    federation.run(lambda: model_name(models[1].digest) in federation.stores["e"].blobs)
+    name = model_name(models[1].digest)
     assert federation.stores["e"].blobs[name] == federation.stores["b"].blobs[name]
 
 
@@ -74,22 +76,22 @@ def test_a_damaged_checkpoint_is_fetched_again(kits):
     blobs[name] = blobs[name][:-9]
     federation.start("c")
     federation.run()
-    assert "c" in federation.history.cohorts[3]
+    assert "c" in federation.history.lineage.cohorts[3]
 
 
 def test_the_coordinator_cannot_ask_for_a_clients_own_update(kits):
     federation = federate(kits())
     blobs = federation.stores["a"].blobs
-    federation.run(lambda: "step-2-update" in blobs)
-    request = wire.Down(want=wire.Want(item="step-2-update", member="b"))
+    federation.run(lambda: in_round_1("update") in blobs)
+    request = wire.Down(want=wire.Want(item=in_round_1("update"), member="b"))
     (answer,) = federation.clients["a"].receive(request)
     assert (answer.message.parcel.count, answer.message.parcel.sealed) == (0, b"")
 
 
 def test_a_member_uploads_to_one_cohort_only_even_across_a_restart(kits):
     federation = federate(kits())
-    federation.run(lambda: "step-2-cohort" in federation.stores["a"].blobs)
-    cohort = wire.Cohort.FromString(federation.stores["coordinator"].blobs["step-2-cohort"])
+    federation.run(lambda: in_round_1("cohort") in federation.stores["a"].blobs)
+    cohort = wire.Cohort.FromString(federation.stores["coordinator"].blobs[in_round_1("cohort")])
     federation.start("a")
     client, smaller = federation.clients["a"], wire.Cohort(ready=cohort.ready[:4])
     effects = [
@@ -113,7 +115,7 @@ def test_a_member_dealt_a_bad_copy_gets_the_secret_from_another(kits, monkeypatc
     federation.run()
     name = secret_name(federation.history.key)
     assert federation.stores["e"].blobs[name] == federation.stores["a"].blobs[name]
-    assert federation.history.cohorts[1] == tuple("abcde")
+    assert federation.history.lineage.cohorts[1] == tuple("abcde")
 
 
 def test_a_junk_uploader_is_traced_and_the_secret_changes(kits):
@@ -172,13 +174,15 @@ def test_a_connected_but_silent_member_costs_only_deadlines(kits, silent_on):
     federation = federate(kits(), kind=Silent)
     federation.run()
     assert federation.history.step is Step.FINISHED
-    assert all("c" not in cohort for cohort in federation.history.cohorts.values())
+    assert all("c" not in cohort for cohort in federation.history.lineage.cohorts.values())
 
 
 def test_rounds_that_keep_failing_halt_the_run_and_keep_the_model(kits):
     federation = federate(kits(run={"max_failures": 3}), {"fails": {2}})
     federation.run()
-    assert "3 rounds failed in a row: round 2 got no update from" in federation.history.halt_reason
+    assert "3 rounds failed in a row: round 2 got no update from" in wording.halt_reason(
+        federation.history
+    )
     assert federation.history.model.round == 1
     assert all(client.complete for client in federation.clients.values())
 

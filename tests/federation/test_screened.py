@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fedwarden.common.ledger import statements
-from fedwarden.common.ledger.history import Step
+from fedwarden.common.ledger.steps import Step
 from fedwarden.common.protocol.effects import Log, SendUp
 from fedwarden.common.screening.strata import Strata
 from fedwarden.common.secure_sum.adder import add_all, split
@@ -16,7 +16,7 @@ from fedwarden.lab.local.federation import COORDINATOR, Federation
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
 from support import live
-from support.scripted import Scripted, federate, final_model, learners, outcomes
+from support.scripted import Scripted, federate, final_model, in_round_1, learners, outcomes
 
 SCREENING = {"rule": "alignins", "budget": 0.25}
 SIZE = {"size": 2000}
@@ -50,7 +50,7 @@ def test_a_users_own_rule_gets_the_true_sample_and_no_more_than_the_budget(kits)
     made = kits(run={"rounds": 1}, screening={"rule": "custom"})
     federation = federate(made, {**SIZE, "rule": rule})
     federation.run()
-    assert federation.history.cohorts == {1: ("a", "c", "e")}
+    assert federation.history.lineage.cohorts == {1: ("a", "c", "e")}
     (updates, model), start = seen[0], federation.learners["a"].starting_model(reseed=False).values
     strata = Strata(6000, 0.05, (0, 0, 0))
     (at,) = (at for at in map(strata.coordinates, range(20)) if (start[at] == model).all())
@@ -66,13 +66,13 @@ def test_a_client_cannot_show_one_update_and_have_another_summed(kits, restart):
     honest = federate(made, everyone)
     honest.run()
     federation = federate(made, everyone)
-    federation.run(lambda: "step-2-fixed" in federation.stores[COORDINATOR].blobs)
+    federation.run(lambda: in_round_1("fixed") in federation.stores[COORDINATOR].blobs)
     blobs = federation.stores["e"].blobs
     key, update = (
-        blobs["step-2-update"][:32],
-        np.frombuffer(blobs["step-2-update"][32:], np.float32),
+        blobs[in_round_1("update")][:32],
+        np.frombuffer(blobs[in_round_1("update")][32:], np.float32),
     )
-    blobs["step-2-update"] = key + (-update).tobytes()
+    blobs[in_round_1("update")] = key + (-update).tobytes()
 
     uploads = []
     federation.send_down = lambda name, message: (
@@ -93,7 +93,7 @@ def test_a_client_cannot_show_one_update_and_have_another_summed(kits, restart):
         federation.restart_coordinator()
     federation.run()
     assert uploads
-    assert "e" in honest.history.cohorts[1]
+    assert "e" in honest.history.lineage.cohorts[1]
     assert final_model(federation).digest == final_model(honest).digest
 
 
@@ -101,7 +101,7 @@ def meddled(kits, meddle, **settings):
     """Let the coordinator's messages to `a` be replaced. Returns a's errors, and what it signed."""
     made = kits(run={"rounds": 1}, **settings)
     federation = federate(made, SIZE)
-    federation.run(lambda: "step-2-cohort" in federation.stores["a"].blobs)
+    federation.run(lambda: in_round_1("cohort") in federation.stores["a"].blobs)
     client, effects = federation.clients["a"], []
 
     def perform(party, produced):
@@ -121,7 +121,7 @@ def meddled(kits, meddle, **settings):
 
 
 def stored_chunks(federation, place):
-    return split(federation.stores[COORDINATOR].blobs[f"step-2-upload-{place}-0"])
+    return split(federation.stores[COORDINATOR].blobs[in_round_1("upload", place, 0)])
 
 
 def test_an_untouched_round_is_screened_and_scanned(kits):

@@ -11,7 +11,7 @@ from fedwarden.common.protocol.effects import Write
 from fedwarden.common.secure_sum import bfv, chunks
 from fedwarden.common.secure_sum.adder import add_all, split
 from fedwarden.common.secure_sum.channel import group_cipher
-from fedwarden.common.storage import disk
+from fedwarden.common.storage.blobs import BlobStore
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.server.protocol.machine import Coordinator, Received
 from support import live, unprotected
@@ -68,7 +68,7 @@ def leaks(kits, caplog):
     assert any(event.message.parcel.item.startswith("secret") for event in seen)
 
     history = made["d"].chain().history
-    store = ClientStore(disk.BlobStore(made["d"].state), history)
+    store = ClientStore(BlobStore(made["d"].state), history)
     updates = {name: scripted[name].update(1) for name in "abc"}
     stored = {
         "the group secret": [store.secret],
@@ -120,9 +120,7 @@ def test_one_upload_decrypted_with_a_clients_key_is_unrelated_to_the_update(kits
     made, seen = kits("abc", run={"rounds": 1}), []
     scripted = learners(made, {"size": chunks.CHUNK_VALUES // 3})
     assert not live.run(made, scripted, curious(seen, []))
-    cipher = group_cipher(
-        ClientStore(disk.BlobStore(made["b"].state), made["b"].chain().history).secret
-    )
+    cipher = group_cipher(ClientStore(BlobStore(made["b"].state), made["b"].chain().history).secret)
     uploads = {e.member: e.message.upload.data for e in seen if e.message.upload.sum == wire.UPDATE}
 
     def correlation(names):
@@ -161,4 +159,4 @@ def test_a_sum_altered_by_the_coordinator_is_refused(kits, caplog, kind):
     assert "fails its checksum" in caplog.text
     history = made["a"].chain().history
     assert (history.model.round, history.keys_dealt) == (1, 2)
-    assert held_model(disk.BlobStore(made["a"].state), history)
+    assert held_model(BlobStore(made["a"].state), history)

@@ -10,11 +10,12 @@ from safetensors.torch import load_file
 
 from fedwarden.client.training import loading
 from fedwarden.client.training.adapter import state_dict
-from fedwarden.common.ledger import summary
-from fedwarden.common.ledger.history import Step
+from fedwarden.common.ledger import tallies
+from fedwarden.common.ledger.steps import Step
 from fedwarden.common.membership.governing import Admin
 from fedwarden.common.membership.kit import Kit
 from fedwarden.common.storage import disk
+from fedwarden.common.storage.blobs import BlobStore
 from fedwarden.lab.local.federation import COORDINATOR, Federation, MemoryStore
 from fedwarden.lab.local.processes import free_port
 from fedwarden.server.protocol.machine import Amended
@@ -39,7 +40,7 @@ def resume(study, make_learners, rounds=None):
     kits = {name: Kit.open(study / name, "client") for name in admin.kit.charter.roster}
     states = {name: study / name / "state" for name in (COORDINATOR, *kits)}
     stores = {
-        name: MemoryStore(disk.read_ledger(state), dict(disk.BlobStore(state)))
+        name: MemoryStore(disk.read_ledger(state), dict(BlobStore(state)))
         for name, state in states.items()
     }
     federation = Federation(kits, make_learners(kits), stores)
@@ -94,6 +95,12 @@ def test_a_kit_of_0_2_0_exports_the_same_model(stored, run):
     torch.testing.assert_close(now, before, rtol=0, atol=0)
 
 
+def test_a_kit_of_0_2_0_that_lost_its_training_does_not_export_the_starting_model(stored):
+    output = fedwarden("export", stored / "halted/a", stored / "model.safetensors", expect=4)
+    assert "the audit of round 3 reached no majority" in output
+    assert not (stored / "model.safetensors").exists()
+
+
 def test_the_report_on_a_kit_of_0_2_0_shows_its_trigger_and_its_repair(stored):
     fedwarden("report", stored / "repaired/a", stored / "report.html")
     page = (stored / "report.html").read_text()
@@ -129,5 +136,5 @@ def test_a_run_of_0_2_0_that_was_killed_mid_round_resumes_in_real_processes(stor
     assert [record.step for record in records[2:]] == [Step.ROUND] * 5 + [Step.AUDIT]
     assert {tuple(record.entry.round.cohort) for record in records[2:7]} == {tuple("abcd")}
     # Round 3's shares of the metrics were masked by two releases, and must not pass for figures.
-    pooled = filter(None, (summary.metrics(record.entry) for record in records[2:7]))
+    pooled = filter(None, (tallies.metrics(record.entry) for record in records[2:7]))
     assert {metrics.accuracy > 0.99 for metrics in pooled} == {True}

@@ -6,10 +6,10 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from fedwarden.client.protocol.machine import Client
-from fedwarden.common.ledger import statements, summary
-from fedwarden.common.ledger.history import Step
+from fedwarden.common.ledger import statements, tallies
+from fedwarden.common.ledger.steps import Step
 from fedwarden.common.protocol.effects import SendUp
-from fedwarden.common.storage import disk
+from fedwarden.common.storage.blobs import BlobStore
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
 from support import live
@@ -42,8 +42,8 @@ def test_forged_replayed_duplicate_and_non_roster_reports_do_not_count(kits, cap
     assert not live.run(made, scripted, machines={"e": BallotStuffer})
     chain = made["a"].chain()
     records = chain.records()
-    tallies = [summary.votes(record.entry) for record in records if record.step is Step.ROUND]
-    assert tallies == [{"clean": list("abcd"), "alarm": ["e"]}] * 3
+    counted = [tallies.votes(record.entry) for record in records if record.step is Step.ROUND]
+    assert counted == [{"clean": list("abcd"), "alarm": ["e"]}] * 3
     assert not chain.history.incidents
     for refusal in ("bad signature", "not on the roster", "another step"):
         assert refusal in caplog.text
@@ -54,7 +54,7 @@ def test_a_minority_cannot_force_a_repair(kits):
     assert not live.run(made, learners(made, d=liar, e=liar))
     chain = made["a"].chain()
     records = chain.records()
-    assert summary.votes(records[-1].entry)["backdoor"] == ["d", "e"]
+    assert tallies.votes(records[-1].entry)["backdoor"] == ["d", "e"]
     assert (chain.history.incidents, chain.history.model.round) == ([], 3)
 
 
@@ -79,4 +79,4 @@ def test_a_minority_cannot_block_a_repair(kits, tactic):
     assert not live.run(made, scripted, machines=machines)
     history = made["a"].chain().history
     assert outcomes(history) == [(2, (LABEL,), "repaired")]
-    assert not backdoored(held_model(disk.BlobStore(made["a"].state), history))
+    assert not backdoored(held_model(BlobStore(made["a"].state), history))

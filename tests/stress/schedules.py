@@ -23,7 +23,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from fedwarden.client.protocol.store import ClientStore
 from fedwarden.common.errors import FedwardenError
 from fedwarden.common.ledger import statements
-from fedwarden.common.ledger.history import Step
+from fedwarden.common.ledger.steps import Step
 from fedwarden.lab.local.federation import COORDINATOR, Federation
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
@@ -211,7 +211,7 @@ class Storm(Federation):
             require(self.clients[name].complete, "every honest client gets the final model")
         replay = self.coordinator.chain.origin()
         for serialised in self.coordinator.chain.certificates:
-            step, subject = replay.step, replay.marks and replay.subject
+            step, subject = replay.step, replay.start and replay.subject
             entry = replay.apply(pb.Certificate.FromString(serialised).entry)
             if step is Step.ROUND and entry.HasField("round"):
                 require(entry.round.model in self.steps, "only a computed model is certified")

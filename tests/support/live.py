@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 from fedwarden.client.protocol.machine import Client
 from fedwarden.client.transport import runner
-from fedwarden.common.storage import disk
+from fedwarden.common.storage.blobs import BlobStore
 from fedwarden.server.protocol.machine import Coordinator
 from fedwarden.server.transport.service import serve
 from support.kits import coordinator_kit
@@ -48,7 +48,7 @@ def run(kits, learners, coordinator=Coordinator, machines=None):
 
 
 def final_model(kit):
-    return held_model(disk.BlobStore(kit.state), kit.chain().history)
+    return held_model(BlobStore(kit.state), kit.chain().history)
 
 
 def wait_until(condition):

@@ -8,8 +8,10 @@ import numpy as np
 from fedwarden.client.defence.findings import CurvePoint, Finding, Trigger
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.model.layout import Layout, Slot
-from fedwarden.client.protocol.interfaces import Quality, TrainingError
+from fedwarden.client.model.quality import Quality
+from fedwarden.client.protocol.interfaces import TrainingError
 from fedwarden.client.protocol.store import model_name
+from fedwarden.common.storage.blobs import step_item
 from fedwarden.lab.local.federation import Federation
 
 LABEL = 4
@@ -46,7 +48,7 @@ class Scripted:
     boost: float = 1
     gain: float = 0.01  # Accuracy for each round.
 
-    def follow(self, charter):
+    def follow(self, charter, height):
         pass
 
     def update(self, round_number):
@@ -120,6 +122,11 @@ def held_model(blobs, history):
 
 def final_model(federation, name="a"):
     return held_model(federation.stores[name].blobs, federation.history)
+
+
+def in_round_1(*parts):
+    """The name of a blob of the first round, which follows the key and start entries."""
+    return step_item(2, *parts)
 
 
 def outcomes(history):

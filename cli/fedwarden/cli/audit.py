@@ -28,7 +28,7 @@ def audit(
     """
     from fedwarden.client.tools import model_audit
     from fedwarden.client.training import loading
-    from fedwarden.client.training.loop import pick_device
+    from fedwarden.client.training.devices import pick_device
     from fedwarden.common.config import documents
     from fedwarden.common.config.settings import Defence
 

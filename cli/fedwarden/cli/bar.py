@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from fedwarden.common.ledger import summary
+from fedwarden.common.ledger import wording
 from fedwarden.common.ledger.history import History
 from fedwarden.common.monitoring.monitor import Observer, Row
 from fedwarden.proto.v1 import federation_pb2 as wire
@@ -31,7 +31,7 @@ class Bar(Observer):
         self._progress.update(self._task, completed=history.round, total=history.charter.run.rounds)
 
     def waiting(self, notice: wire.Waiting) -> None:
-        self._progress.update(self._task, description=summary.awaited(notice))
+        self._progress.update(self._task, description=wording.awaited(notice))
 
     def close(self) -> None:
         self._progress.stop()

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from fedwarden.common.config.policies import profile_names
 from fedwarden.common.errors import SetupError
 
 KitPath = Annotated[Path, typer.Argument(metavar="KIT", help="The folder of this party's kit.")]
@@ -22,7 +23,7 @@ DialAt = Annotated[
 
 Rounds = Annotated[int, typer.Option(help="How many rounds to train.")]
 Cohort = Annotated[int, typer.Option(help="Clients invited to a round; 0 is all.")]
-Profile = Annotated[str, typer.Option(help="default, paper or off.")]
+Profile = Annotated[str, typer.Option(help=f"{profile_names()}.")]
 Screen = Annotated[
     str,
     typer.Option(help="alignins or scope: clients then see a sample of each other's updates."),

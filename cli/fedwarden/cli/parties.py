@@ -122,17 +122,18 @@ def client(
 
     Example: fedwarden client study/a --task task.py:make_task
     """
-    from fedwarden.common.membership.kit import WEIGHTS, Kit
+    from fedwarden.common.membership.kit import Kit
 
     display.use(log)
     with _resumable():
         opened = Kit.open(kit, "client")
-        name, target = opened.identity().name, dial_at(address, opened)
+        opened.identity()
+        target = dial_at(address, opened)
         make_task = task_source(opened, task, images)  # A wrong kit fails before torch is loaded.
 
         from fedwarden.client.learner import TorchLearner
-        from fedwarden.client.training.loop import pick_device
+        from fedwarden.client.training.devices import pick_device
         from fedwarden.client.transport import runner
 
-        learner = TorchLearner(make_task, name, opened.charter, pick_device(device), kit / WEIGHTS)
+        learner = TorchLearner(make_task, opened, pick_device(device))
         runner.run(opened, learner, wait, target, _observers(log, tensorboard, prometheus))

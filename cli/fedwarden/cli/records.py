@@ -78,8 +78,17 @@ def verify(kit: KitPath) -> None:
     )
 
 
-def export(kit: KitPath, file: Output) -> None:
+def export(
+    kit: KitPath,
+    file: Output,
+    round_number: Annotated[
+        int | None,
+        typer.Option("--round", help="The model of an earlier round, or one that was set aside."),
+    ] = None,
+) -> None:
     """Write the certified model as safetensors, under its state_dict names and dtypes.
+
+    It fails if the run has no trained model.
 
     Example: fedwarden export study/a model.safetensors
     """
@@ -89,9 +98,8 @@ def export(kit: KitPath, file: Output) -> None:
 
     from fedwarden.client.tools.export import export
 
-    print(
-        f"wrote the certified model of round {export(opened, file).round} to {file}, as safetensors"
-    )
+    model = export(opened, file, round_number)
+    print(f"wrote the certified model of round {model.round} to {file}, as safetensors")
 
 
 def report(kit: KitPath, file: Output, task: TaskSpec = None, images: ImagesPath = None) -> None:
@@ -107,11 +115,10 @@ def report(kit: KitPath, file: Output, task: TaskSpec = None, images: ImagesPath
 
     opened, inputs = Kit.open(kit, "client", "coordinator"), None
     if task or images:
-        from fedwarden.client.defence.classifier import draw
-        from fedwarden.client.training import loading
-        from fedwarden.client.training.loop import pick_device
+        from fedwarden.client.training import classification, loading, sampling
 
         data = loading.build(task_source(opened, task, images), opened.manifest.name, seed=0).data
-        inputs = draw(data, pick_device("cpu")).inputs[:SHOWN_INPUTS].float().numpy()
+        shown = sampling.collate(next(sampling.shuffled(data, SHOWN_INPUTS)))
+        inputs = classification.as_pair(shown)[0].float().numpy()
     page.write(opened, file, inputs)
     print(f"wrote {file}")

@@ -5,57 +5,26 @@ import logging
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import nn
 from torch.utils.data import Dataset, Subset
 
+from fedwarden.client.training.image_files import (
+    BYTES_PER_PIXEL,
+    find_images,
+    label_folders,
+    read_image,
+)
 from fedwarden.client.training.task import Task
 from fedwarden.common.config.settings import Images, fold
 from fedwarden.common.errors import SetupError
 
-SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-MAX_CACHE_BYTES = 2 << 30
+MAX_CACHE_BYTES = 2 << 30  # Images that fit in this much memory are read only once.
 HOLDOUT_ONE_IN = 10
-
-
-def label_folders(root: Path) -> list[Path]:
-    if not root.is_dir():
-        raise SetupError(f"there is no image folder {root}")
-    return sorted(path for path in root.iterdir() if path.is_dir() and not _stray(path.name))
-
-
-def _stray(name: str) -> bool:
-    return name.startswith((".", "@")) or name == "__MACOSX"
-
-
-def _images(folder: Path) -> list[Path]:
-    found = (path for path in folder.rglob("*") if path.suffix.lower() in SUFFIXES)
-    return sorted(
-        p for p in found if not p.is_dir() and not any(map(_stray, p.relative_to(folder).parts))
-    )
-
-
-def read_image(path: Path, size: int) -> torch.Tensor:
-    """The image as bytes of shape (3, size, size), upright, with transparency over black."""
-    try:
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith(("I", "F")):  # Converting would clip a 16-bit scan to white.
-                levels = np.asarray(image, float)
-                levels = 255 * (levels - levels.min()) / (np.ptp(levels) or 1)
-                image = Image.fromarray(levels.round().astype(np.uint8))
-            if image.has_transparency_data:
-                image = Image.alpha_composite(
-                    Image.new("RGBA", image.size, "black"), image.convert("RGBA")
-                )
-            pixels = np.array(image.convert("RGB").resize((size, size)))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise SetupError(f"cannot read the image {path}: {error}. Replace or remove it.") from None
-    return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
 class ImageFolder(Dataset[tuple[torch.Tensor, int]]):
@@ -65,15 +34,19 @@ class ImageFolder(Dataset[tuple[torch.Tensor, int]]):
 
     Args:
         labels: All of the federation's labels, in its order. A site may lack some.
+        window: The levels of a 16-bit or floating-point image that count as black and white. By
+            default they are the lowest and the highest that its format can hold, or 0 and 1.
     """
 
-    def __init__(self, root: Path | str, labels: Sequence[str], size: int = 64) -> None:
-        self.root, self._size = Path(root), size
+    def __init__(
+        self, root: Path | str, labels: Sequence[str], size: int = 64, window: Sequence[float] = ()
+    ) -> None:
+        self.root, self._read = Path(root), partial(read_image, size=size, window=window)
         numbers = {fold(label): number for number, label in enumerate(labels)}
         self.paths: list[Path] = []
         self.labels: list[int] = []
         for folder in label_folders(self.root):
-            if (found := _images(folder)) and fold(folder.name) not in numbers:
+            if (found := find_images(folder)) and fold(folder.name) not in numbers:
                 raise SetupError(
                     f"{folder} holds images, but the agreed labels are {', '.join(labels)}. "
                     "Rename the folder, or move it away."
@@ -84,10 +57,9 @@ class ImageFolder(Dataset[tuple[torch.Tensor, int]]):
             raise SetupError(
                 f"found no images; put them in folders such as {self.root / labels[0]}"
             )
-        fits = 3 * size * size * len(self.paths) <= MAX_CACHE_BYTES
+        fits = BYTES_PER_PIXEL * size * size * len(self.paths) <= MAX_CACHE_BYTES
         with ThreadPoolExecutor() as threads:
-            read = threads.map(lambda path: read_image(path, size), self.paths)
-            self._cache = [pixels for pixels in read if fits]
+            self._cache = [pixels for pixels in threads.map(self._read, self.paths) if fits]
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -96,7 +68,8 @@ class ImageFolder(Dataset[tuple[torch.Tensor, int]]):
         return self.pixels(index) / 127.5 - 1, self.labels[index]
 
     def pixels(self, index: int) -> torch.Tensor:
-        return self._cache[index] if self._cache else read_image(self.paths[index], self._size)
+        """An image's levels, from 0 to 255."""
+        return self._cache[index] if self._cache else self._read(self.paths[index])
 
     def split(
         self,
@@ -137,7 +110,8 @@ def make_task(settings: Images, root: Path, _client_name: str) -> Task:
             "--images needs a charter that names a model: use --task, or have the admin run "
             "`fedwarden init` with --model and --labels"
         )
-    model, folder = build_model(settings), ImageFolder(root, settings.labels, settings.size)
+    model = build_model(settings)
+    folder = ImageFolder(root, settings.labels, settings.size, settings.window)
     counts = np.bincount(folder.labels, minlength=len(settings.labels))
     listed = (f"{count} {label}" for count, label in zip(counts, settings.labels, strict=True))
     logging.getLogger("fedwarden").info("images in %s: %s", root, ", ".join(listed))

@@ -13,6 +13,10 @@ class SetupError(FedwardenError):
     exit_code = 2
 
 
+class UnknownTaskError(SetupError):
+    """The task may well train, but it is not of a kind that this part of fedwarden handles."""
+
+
 class UnreachableError(FedwardenError):
     """Other parties stayed out of reach. The same command resumes the run."""
 

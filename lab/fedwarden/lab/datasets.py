@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from fedwarden.client.image_folder import ImageFolder, label_folders
+from fedwarden.client.image_folder import ImageFolder
+from fedwarden.client.training.image_files import label_folders
 from fedwarden.common.errors import SetupError
 
 DataName = Literal["bundled", "mnist", "fashion-mnist", "cifar10", "cifar100", "folder"]

@@ -15,7 +15,7 @@ from fedwarden.client.training.adapter import state_dict
 from fedwarden.common.errors import FedwardenError
 from fedwarden.common.ledger import summary
 from fedwarden.common.membership.kit import Kit
-from fedwarden.common.storage import disk
+from fedwarden.common.storage.blobs import BlobStore
 from fedwarden.lab import datasets, demo_task
 from fedwarden.lab.attacks.triggers import accuracy
 from fedwarden.lab.demo_task import ATTACK, CLIENTS, LABELS, ROUNDS, Plot
@@ -73,11 +73,11 @@ def write_results(kit: Kit, out: Path) -> dict[str, Any]:
         datasets.load("bundled"),
         demo_task.make_model(),
     )
-    plot, store = Plot.of(kit.charter.run.seed), ClientStore(disk.BlobStore(kit.state), history)
+    plot, store = Plot.of(kit.charter.run.seed), ClientStore(BlobStore(kit.state), history)
     before = None
     for incident in history.incidents:
-        if incident.labels and model_name(incident.suspect) in store.blobs:
-            model.load_state_dict(state_dict(store.model(incident.suspect)))
+        if incident.labels and model_name(incident.suspect.digest) in store.blobs:
+            model.load_state_dict(state_dict(store.model(incident.suspect.digest)))
             before = plot.backdoor.success(model, test)
     model.load_state_dict(load_file(out / "model.safetensors"))
     result = {

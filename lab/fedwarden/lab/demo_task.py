@@ -6,13 +6,13 @@ It is an ordinary task file, loaded with `--task fedwarden.lab.demo_task:make_ta
 import os
 import random
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import nn
 
 from fedwarden.client import Task
-from fedwarden.client.learner import seeded
+from fedwarden.client.training.loop import fit
+from fedwarden.client.training.seeds import seeded
 from fedwarden.common.config.settings import Training
 from fedwarden.lab import datasets, models
 from fedwarden.lab.attacks.attacker import Attack, Attacker
@@ -62,12 +62,16 @@ def make_task(client_name: str) -> Task:
     train, _ = datasets.load("bundled")
     data = datasets.split(train, len(CLIENTS), seed)[CLIENTS.index(client_name)]
     plot = Plot.of(seed)
-    if client_name != plot.attacker:
-        return Task(model=make_model(), data=data)
     attacker = Attacker(ATTACK, plot.backdoor, data, TRAINING)
-    return Task(model=make_model(), data=data, train=partial(_train, attacker, seed))
 
+    def train_site(model: nn.Module, round_number: int) -> None:
+        # The images are public, so every site seeds its loop and a demo can be repeated.
+        device = next(model.parameters()).device
+        if client_name == plot.attacker:
+            with seeded(device, seed, round_number):
+                attacker.train(model, round_number)
+        else:
+            with seeded(device, seed, client_name, "train", round_number, 0):
+                fit(model, data, TRAINING)
 
-def _train(attacker: Attacker, seed: int, model: nn.Module, round_number: int) -> None:
-    with seeded(next(model.parameters()).device, seed, round_number):
-        attacker.train(model, round_number)
+    return Task(model=make_model(), data=data, train=train_site)

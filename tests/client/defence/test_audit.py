@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -12,13 +13,13 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedwarden.client import Task
-from fedwarden.client.defence.detector import anomaly_index
-from fedwarden.client.learner import detector, inspect
+from fedwarden.client.defence.paper import anomaly_index
+from fedwarden.client.defence.profiles import detector
 from fedwarden.client.protocol.interfaces import Reference
 from fedwarden.client.training.loop import fit
 from fedwarden.common.config.settings import Defence, Training
-from support.commands import ROOT, fedwarden
-from support.torch_runs import DEVICE
+from support.commands import fedwarden
+from support.torch_runs import audit_context
 
 
 def table(labels=4, shape=(40,), unit=1.0, seed=1, rows=1500):
@@ -60,11 +61,12 @@ def lineage(labels=4, shape=(40,), unit=1.0):
 
 def audit(model, earlier, data, profile="default"):
     defence = Defence(profile=profile)
-    adapter, context = inspect(Task(copy.deepcopy(earlier), data), defence, DEVICE)
+    context = audit_context(Task(copy.deepcopy(earlier), data))
+    adapter = context.adapter
     reference = Reference(1, adapter.snapshot(), audited=True)
     adapter.model.load_state_dict(model.state_dict())
     torch.manual_seed(0)
-    return detector(defence).audit(context, adapter.snapshot(), [reference])
+    return detector(defence, adapter.layout).audit(context, adapter.snapshot(), [reference])
 
 
 @pytest.mark.parametrize(
@@ -102,10 +104,11 @@ def test_nan_gradients_are_inconclusive():
 
 def test_an_audit_leaves_batchnorm_statistics_alone():
     model = nn.Sequential(nn.Linear(40, 8), nn.BatchNorm1d(8), nn.Linear(8, 4))
-    adapter, context = inspect(Task(model, table()), Defence(), DEVICE)
+    context = audit_context(Task(model, table()))
+    adapter = context.adapter
     before = adapter.snapshot()
     model.train()
-    detector(Defence()).audit(context, before, [])
+    detector(Defence(), adapter.layout).audit(context, before, [])
     assert adapter.snapshot().digest == before.digest
 
 
@@ -118,7 +121,7 @@ def test_the_command_audits_saved_models(tmp_path):
     for name, model in zip(("earlier", "clean", "planted"), lineage(), strict=True):
         save_file(model.state_dict(), tmp_path / name)
     options = "--task", f"{__file__}:make_task", "--reference", "earlier"
-    where = {"cwd": tmp_path, "env": {"PYTHONPATH": str(ROOT / "tests"), **os.environ}}
+    where = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}}
     assert json.loads(fedwarden("audit", "planted", *options, "--json", expect=6, **where))[
         "labels"
     ] == [3]

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from fedwarden.client import Task
-from fedwarden.client.learner import seeded
 from fedwarden.client.protocol.store import ClientStore
 from fedwarden.client.training.adapter import state_dict
 from fedwarden.client.training.loop import fit
+from fedwarden.client.training.seeds import seeded
 from fedwarden.common.config.settings import Training
 from fedwarden.lab import datasets, demo_task, models
 from fedwarden.lab.attacks.attacker import Attack, Attacker
@@ -44,7 +44,7 @@ def test_a_residual_network_with_batchnorm_and_another_trigger(kits):
     history, suspect = federation.history, network()
     assert outcomes(history) == [(6, (9,), "repaired")]
     store = ClientStore(federation.stores["a"].blobs, history)
-    suspect.load_state_dict(state_dict(store.model(history.incidents[0].suspect)))
+    suspect.load_state_dict(state_dict(store.model(history.incidents[0].suspect.digest)))
     assert backdoor.success(suspect, test) > 0.8
     assert backdoor.success(released(federation, network()), test) < 0.05
     assert accuracy(released(federation, network()), test) > 0.75
@@ -80,6 +80,6 @@ def test_a_large_client_that_joins_late_raises_an_alarm_but_no_repair(kits):
     federation.run_to_round(9)
     federation.start("d")
     federation.run()
-    assert "d" in federation.history.cohorts[9]
+    assert "d" in federation.history.lineage.cohorts[9]
     assert {incident.outcome for incident in federation.history.incidents} == {"cleared"}
     assert federation.history.model.round == 10

@@ -24,7 +24,7 @@ MEMORISED = [0.4] * 14 + [0.2, 0.14, 0.06, 0.06, 0.02, 0.02]
         ([*MEMORISED, 0.7], "alarm"),
     ],
 )
-def test_a_step_is_judged_against_those_before_it(sizes, verdict):
-    steps = np.repeat(np.array(sizes, float)[:, None], LAYERS, axis=1)
-    model = replace(Scripted("a").starting_model(reseed=False), steps=steps)
+def test_a_change_is_judged_against_those_before_it(sizes, verdict):
+    norms = np.repeat(np.array(sizes, float)[:, None], LAYERS, axis=1)
+    model = replace(Scripted("a").starting_model(reseed=False), change_norms=norms)
     assert norm_scan.scan(model, 2).verdict == verdict

@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset
 
 from fedwarden.client import Task
 from fedwarden.client.defence.paper import PaperDetector
-from fedwarden.client.learner import inspect
+from fedwarden.client.training.preparation import prepare
 from fedwarden.common.config.settings import Defence
 from support.scripted import outcomes
 from support.torch_runs import DEVICE, released, run_task
@@ -43,8 +43,7 @@ def data():
 
 
 def test_the_scan_flags_only_a_low_outlier_beyond_the_radius():
-    adapter, _ = inspect(Task(network(), data()), PAPER, DEVICE)
-    before = adapter.snapshot()
+    before = prepare(Task(network(), data()), DEVICE).adapter.snapshot()
     for change, labels in ((-4.9, ()), (-5.1, (TARGET,)), (20, ())):
         after = replace(before, values=before.values.copy())
         after.head[TARGET, TARGET] += change

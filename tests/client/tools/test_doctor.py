@@ -102,7 +102,7 @@ def test_clock_and_version(kit, monkeypatch):
     monkeypatch.setattr(doctor, "time", SimpleNamespace(time=lambda: time.time() - 3600))
     assert "behind the coordinator's" in faults(kit)["clock"]
     monkeypatch.setattr(doctor, "PROTOCOL", 99)
-    assert "version 1 and this client 99" in faults(kit)["version"]
+    assert "version 2 and this client 99" in faults(kit)["version"]
 
 
 def test_cuda(monkeypatch):

@@ -13,6 +13,7 @@ from fedwarden.common.errors import StorageError
 from fedwarden.common.ledger.chain import Chain
 from fedwarden.common.membership.kit import Kit
 from fedwarden.common.storage import disk
+from fedwarden.common.storage.blobs import BlobStore
 from fedwarden.proto.v1 import ledger_pb2 as pb
 from support import live
 from support.commands import fedwarden
@@ -84,7 +85,7 @@ def test_an_entry_with_a_minority_of_endorsements_fails(kit):
 
 
 def test_a_changed_or_missing_model_fails(kit):
-    blobs, name = disk.BlobStore(kit.state), model_name(kit.chain().history.model.digest)
+    blobs, name = BlobStore(kit.state), model_name(kit.chain().history.model.digest)
     blobs[name] = blobs[name].replace(b"w0", b"w9")
     with pytest.raises(StorageError, match="damaged"):
         verify_kit(kit)

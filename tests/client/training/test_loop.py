@@ -23,9 +23,7 @@ def test_the_run_starts_from_the_pinned_weights_and_no_others(tmp_path):
     weights = nn.Linear(4, 3).state_dict()
     founding.found(tmp_path, "abc", {}, weights=safetensors.torch.save(weights))
     kit = Kit.open(tmp_path / "a", "client")
-    learner = TorchLearner(
-        lambda _: Task(nn.Linear(4, 3), DATA), "a", kit.charter, DEVICE, kit.path / WEIGHTS
-    )
+    learner = TorchLearner(lambda _: Task(nn.Linear(4, 3), DATA), kit, DEVICE)
     start = state_dict(learner.starting_model(reseed=False))
     assert torch.equal(start["weight"], weights["weight"])
     safetensors.torch.save_file(nn.Linear(4, 3).state_dict(), kit.path / WEIGHTS)

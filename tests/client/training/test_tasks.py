@@ -1,21 +1,20 @@
 """What fedwarden finds out about a user's model, and what it refuses."""
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedwarden.client import Task
-from fedwarden.client.learner import inspect
-from fedwarden.client.model.checkpoint import BadCheckpointError, Checkpoint
+from fedwarden.client.learner import TorchLearner
 from fedwarden.client.training import loading
-from fedwarden.client.training.adapter import state_dict
-from fedwarden.common.config.settings import Defence
+from fedwarden.client.training.preparation import prepare
 from fedwarden.common.errors import SetupError
-from fedwarden.common.ledger.history import Step
+from fedwarden.common.ledger import wording
+from fedwarden.common.ledger.steps import Step
+from support.kits import make_kits
 from support.odd_task import Odd
-from support.torch_runs import DEVICE, released, run_task
+from support.torch_runs import DEVICE, audit_context, released, run_task
 
 TASK = """
 from torch import ones
@@ -31,7 +30,7 @@ def layers(adapter):
 
 
 def test_layers_follow_the_calls_and_normalisation_joins_its_layer():
-    adapter, _ = inspect(Task(Odd(), DATA), Defence(), DEVICE)
+    adapter = prepare(Task(Odd(), DATA), DEVICE).adapter
     found = layers(adapter)
     assert (
         found["first.weight"]
@@ -45,38 +44,39 @@ def test_layers_follow_the_calls_and_normalisation_joins_its_layer():
 def test_layers_head_and_range_can_be_stated():
     model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 3))
     task = Task(model, DATA, head="0", layers=["1", "0"], input_range=(-9, 9))
-    adapter, context = inspect(task, Defence(), DEVICE)
+    context = audit_context(task)
+    adapter = context.adapter
     assert (adapter.layout.head, layers(adapter)["0.weight"]) == ("0.weight", 1)
     assert context.classifier.high.tolist() == [9] * 4
 
 
-def test_a_splice_takes_buffers_with_their_layer():
-    adapter, _ = inspect(Task(Odd(), DATA), Defence(), DEVICE)
-    clean = adapter.snapshot()
-    suspect = Checkpoint(clean.layout, clean.values + 1, clean.fixed, clean.steps)
-    spliced = state_dict(suspect.splice(clean, layers(adapter)["twin.weight"]))
-    assert torch.equal(spliced["norm.running_mean"], state_dict(suspect)["norm.running_mean"])
-    assert torch.equal(spliced["twin.weight"], state_dict(clean)["twin.weight"])
+def test_a_task_that_the_audit_cannot_handle_has_its_layer_order_all_the_same():
+    regression = TensorDataset(torch.randn(40, 4), torch.rand(40))
+    found = layers(prepare(Task(Odd(labels=1), regression), DEVICE).adapter)
+    assert found["first.weight"] < found["twin.weight"] < found["last.weight"]
 
 
-def test_variances_stay_positive_and_buffers_stay_out_of_the_step_sizes():
-    start = inspect(Task(Odd(), DATA), Defence(), DEVICE)[0].snapshot()
-    total = np.zeros(len(start.values), np.int32)
-    for slot, span in start.layout.averaged:
-        total[span] = -(2**22) * (slot.kind != "parameter")
-    after = start.advance(total, np.full(len(start.layout.sizes), 8, np.float32), rate=0.5)
-    assert (state_dict(after)["norm.running_var"] > 0).all()
-    assert (state_dict(after)["norm.running_mean"] == -8).all()
-    assert not after.steps.any()
+def test_finding_the_layer_order_leaves_no_trace_of_the_data_in_a_buffer():
+    model = nn.Sequential(torch.ao.quantization.MinMaxObserver(), nn.Linear(4, 1))
+    prepare(Task(model, TensorDataset(torch.randn(40, 4), torch.rand(40))), DEVICE)
+    assert model[0].min_val == torch.inf
 
 
-def test_a_checkpoint_opens_only_under_its_digest():
-    start = inspect(Task(Odd(), DATA), Defence(), DEVICE)[0].snapshot()
-    content = start.to_bytes()
-    assert Checkpoint.from_bytes(content, start.digest).layout == start.layout
-    for bad in (b"", content[:-1], content[:-1] + b"?", b"\x80\x04K\x01."):
-        with pytest.raises(BadCheckpointError):
-            Checkpoint.from_bytes(bad, start.digest)
+def test_the_federations_layer_order_prevails_over_a_sites_own():
+    def adapter(order):
+        model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 3))
+        return prepare(Task(model, DATA, layers=order), DEVICE).adapter
+
+    own, agreed = adapter(["0", "1"]), adapter(["1", "0"]).snapshot()
+    own.load(agreed)
+    assert own.snapshot().digest == agreed.digest
+
+
+def test_unlabelled_examples_cost_neither_the_head_nor_the_metrics():
+    labels = (torch.arange(40) % 3).masked_fill(torch.arange(40) < 10, -100)
+    prepared = prepare(Task(nn.Linear(4, 3), TensorDataset(torch.randn(40, 4), labels)), DEVICE)
+    assert prepared.adapter.layout.head == "weight"
+    assert prepared.metrics.reported(prepared.adapter.snapshot()).examples == 30
 
 
 @pytest.mark.parametrize(
@@ -85,10 +85,6 @@ def test_a_checkpoint_opens_only_under_its_digest():
         (Task(nn.Linear(4, 1), DATA), r"audit cannot handle.*logits of shape \(batch, labels\)"),
         (Task(nn.Linear(4, 2), DATA), "data does not fit its model: .*has the label 2"),
         (Task(nn.Linear(5, 3), DATA), "running the model on a batch"),
-        (
-            Task(nn.Linear(4, 3), DATA, TensorDataset(torch.ones(9, 5), torch.ones(9))),
-            "holdout does not fit",
-        ),
         (Task(nn.Linear(4, 3), TensorDataset(torch.randn(9, 4), torch.rand(9))), "whole number"),
         (Task(nn.Linear(4, 3), TensorDataset(torch.randn(9, 4))), "must be a pair"),
         (
@@ -97,10 +93,20 @@ def test_a_checkpoint_opens_only_under_its_digest():
         ),
     ],
 )
-def test_a_model_that_the_audit_cannot_handle_is_refused_unless_it_is_off(task, message):
+def test_a_model_that_the_audit_cannot_handle_is_refused_unless_it_is_off(
+    kits, tmp_path, task, message
+):
     with pytest.raises(SetupError, match=message):
-        inspect(task, Defence(), DEVICE)
-    assert inspect(task, Defence(audit=False), DEVICE)[0].layout.slots
+        TorchLearner(lambda _: task, kits("abc")["a"], DEVICE)
+    unaudited = make_kits(tmp_path / "unaudited", "abc", defence={"audit": False})["a"]
+    assert TorchLearner(lambda _: task, unaudited, DEVICE).starting_model(reseed=False).values.any()
+
+
+@pytest.mark.parametrize("size", [9, 300])
+def test_a_holdout_that_does_not_fit_is_named(size):
+    holdout = TensorDataset(torch.ones(size, 5), torch.ones(size))
+    with pytest.raises(SetupError, match="holdout does not fit"):
+        audit_context(Task(nn.Linear(4, 3), DATA, holdout))
 
 
 @pytest.mark.parametrize(
@@ -136,23 +142,6 @@ def test_a_regression_task_trains_with_the_defence_off(kits):
     assert released(federation, nn.Linear(4, 1)).bias.item() == pytest.approx(3, rel=1e-5)
 
 
-@pytest.mark.parametrize("needs_reseeding", [False, True])
-def test_a_users_own_random_numbers_do_not_come_from_the_public_seed(kits, needs_reseeding):
-    drawn = []
-
-    def train(model, round_number):
-        drawn.append(torch.cuda.initial_seed() if model.bias.is_cuda else torch.initial_seed())
-
-    def make_task(name):
-        torch.rand(ord(name) * needs_reseeding)
-        return Task(nn.Linear(4, 3), DATA, train=train)
-
-    made = kits("abc", run={"seed": 5, "rounds": 1}, defence={"profile": "off"})
-    run_task(made, make_task)
-    assert len(drawn) == 3
-    assert 5 not in drawn
-
-
 def test_sites_with_different_loaded_weights_halt_with_the_cause(kits):
     def make_task(name):
         model = nn.Linear(4, 3)
@@ -161,4 +150,4 @@ def test_sites_with_different_loaded_weights_halt_with_the_cause(kits):
 
     history = run_task(kits("abc"), make_task).history
     assert history.step is Step.HALTED
-    assert "same starting model" in history.halt_reason
+    assert "same starting model" in wording.halt_reason(history)

@@ -64,7 +64,7 @@ def run_through(made, relay, learner):
     parties = live.start(made, {name: Scripted(name, learner.size) for name in "bc"})
     parties["a"] = live.in_thread(runner.run, made["a"], learner, address=relay.address)
     assert not live.finish(parties)
-    assert made["a"].chain().history.cohorts == {1: tuple("abc")}
+    assert made["a"].chain().history.lineage.cohorts == {1: tuple("abc")}
     assert learner.trained == [1]
 
 

@@ -5,7 +5,7 @@ import pytest
 from fedwarden.common.errors import PeerError
 from fedwarden.common.ledger import decisions, statements
 from fedwarden.common.ledger.cohort import Cohort
-from fedwarden.common.ledger.history import Step
+from fedwarden.common.ledger.steps import Step
 from fedwarden.proto.v1 import ledger_pb2 as pb
 from support.scripted import federate
 
@@ -71,7 +71,9 @@ def test_every_mix_of_audit_votes_matches_a_naive_count(kits):
         evidence = [signed[pair] for pair in zip("abcde", votes, strict=True) if pair[1]]
         decision = decisions.justify(voters.history, evidence)
         winners = [verdict for verdict in (pb.CLEAN, pb.BACKDOOR) if votes.count(verdict) >= 3]
-        expected = None if len(evidence) < 3 else [*winners, pb.INCONCLUSIVE][0]
+        could_convict = votes.count(pb.BACKDOOR) + votes.count(None) >= 3
+        undecided = len(evidence) < 3 or (could_convict and not winners)
+        expected = None if undecided else [*winners, pb.INCONCLUSIVE][0]
         assert (decision and decision.entry.audit.verdict) == expected
 
 

@@ -4,16 +4,17 @@ import numpy as np
 import pytest
 
 from fedwarden.client.defence.findings import Finding
-from fedwarden.client.protocol.interfaces import Quality
-from fedwarden.common.ledger import summary
-from fedwarden.common.ledger.history import Step
+from fedwarden.client.model.quality import Quality
+from fedwarden.common.ledger import tallies, wording
+from fedwarden.common.ledger.steps import Step
 from fedwarden.lab.local.federation import Federation
+from fedwarden.proto.v1 import ledger_pb2 as pb
 from support.scripted import LABEL, Scripted, backdoored, federate, final_model, outcomes
 
 
 def finished(federation):
     federation.run()
-    assert federation.history.step is Step.FINISHED, federation.history.halt_reason
+    assert federation.history.step is Step.FINISHED, wording.halt_reason(federation.history)
     assert all(client.complete for client in federation.clients.values())
     return federation.history
 
@@ -79,21 +80,6 @@ def test_a_ruined_round_is_rolled_back_and_its_cohort_suspected(kits):
     assert final_model(federation).values[0] < 3
 
 
-def test_with_no_majority_the_last_audited_model_is_released(kits):
-    federation = federate(kits(run={"rounds": 3}, defence={"audit_every": 2}))
-    federation.run_to_round(3)
-    for name in "abc":
-        federation.learners[name].audit_says = "inconclusive"
-    history = finished(federation)
-    assert (outcomes(history), history.model.round) == ([(3, (), "rolled_back")], 2)
-
-
-def test_a_run_that_nobody_can_audit_halts_rather_than_release_the_starting_model(kits):
-    federation = federate(kits(), {"audit_says": "inconclusive"})
-    federation.run()
-    assert "no trained model passed" in federation.history.halt_reason
-
-
 @pytest.mark.parametrize(("attacker", "cohort"), [("a", 0), ("f", 0), ("j", 0), ("c", 5)])
 def test_an_attacker_in_every_round_is_traced(kits, attacker, cohort):
     made = kits("abcdefghij", run={"rounds": 30, "cohort": cohort})
@@ -120,10 +106,10 @@ def test_sit_outs_never_make_cohorts_differ_by_one_member(kits):
 def test_references_are_few_and_exponentially_spaced(kits):
     federation = federate(kits("abc", run={"rounds": 100}))
     history = finished(federation)
-    ages = [100 - mark.round for mark in history.references if mark.round]
+    ages = [100 - model.round for model in history.references if model.round]
     assert ages[:3] == [1, 2, 3]
     assert max(ages) >= 32
-    assert any(mark.audited and 0 < mark.round <= 70 for mark in history.references)
+    assert any(model.audited and 0 < model.round <= 70 for model in history.references)
     assert len(federation.stores["a"].blobs) <= 14
 
 
@@ -131,9 +117,9 @@ def test_metrics_are_pooled_and_no_share_shows_a_sites_own(kits):
     federation = federate(kits(), a={"samples": 51})
     federation.run_to_round(2)
     certificate = federation.coordinator.chain.certificates[-1]
-    entry = summary.pb.Entry.FromString(summary.pb.Certificate.FromString(certificate).entry)
-    assert summary.metrics(entry) == summary.Metrics(accuracy=225 / 451, loss=1.5)
-    shares = [value for says in summary.statements(entry) for value in says.scan.masked_metrics]
+    entry = pb.Entry.FromString(pb.Certificate.FromString(certificate).entry)
+    assert tallies.metrics(entry) == tallies.Metrics(accuracy=225 / 451, loss=1.5)
+    shares = [value for says in tallies.statements(entry) for value in says.scan.masked_metrics]
     assert len(shares) == 15
     assert min(shares) > 2**30
 
@@ -151,10 +137,10 @@ def test_an_alarming_round_that_raises_the_loss_is_dropped_only_if_it_is_the_las
 ):
     class Worse(Scripted):
         def scan(self, before, after):
-            return Finding(verdict="alarm" if len(after.steps) == 2 else "clean")
+            return Finding(verdict="alarm" if len(after.change_norms) == 2 else "clean")
 
         def quality(self, model):
-            return Quality(1, 1, loss=1 + (len(model.steps) == 2))
+            return Quality(1, 1, loss=1 + (len(model.change_norms) == 2))
 
     made = kits(run={"rounds": rounds})
     history = finished(Federation(made, {name: Worse(name) for name in made}))

@@ -64,7 +64,7 @@ def test_a_site_joins_mid_run_with_keys_that_never_leave_it(kits, tmp_path, capl
     assert not live.finish(parties)
     history, _ = verify_kit(newcomer)
     assert (history.charter.version, history.keys_dealt) == (2, 2)
-    assert "Zürich" in history.cohorts[3]
+    assert "Zürich" in history.lineage.cohorts[3]
     assert live.final_model(newcomer).digest == live.final_model(made["a"]).digest
     assert made["b"].read("tls.crt") == before
     elsewhere = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
@@ -81,9 +81,12 @@ def test_a_removed_member_is_cut_off_at_once_and_never_gets_the_new_secret(kits,
     held.released.set()
     assert not live.finish(parties)
     history, models = verify_kit(made["a"].reopen())
-    assert (history.cohorts[2], history.cohorts[4]) == (tuple("abcd"),) * 2
+    assert (history.lineage.cohorts[2], history.lineage.cohorts[4]) == (tuple("abcd"),) * 2
     assert history.key not in (b"", made["e"].chain().history.key)
-    assert (history.marks[1].round, models) == (1, 5)  # Checkpoints from before still open.
+    assert (history.lineage.models[1].round, models) == (
+        1,
+        5,
+    )  # Checkpoints from before still open.
     assert live.final_model(made["e"])
 
 

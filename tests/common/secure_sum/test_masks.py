@@ -8,11 +8,11 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from fedwarden.client.protocol.store import ClientStore
 from fedwarden.common.ledger import statements
 from fedwarden.common.ledger.cohort import Cohort
+from fedwarden.common.protocol.effects import apply_effects
 from fedwarden.common.secure_sum import chunks, quantisation
 from fedwarden.common.secure_sum.adder import add_all, split
 from fedwarden.common.secure_sum.channel import Channel, group_cipher
 from fedwarden.common.secure_sum.masks import agree
-from fedwarden.common.storage import disk
 from fedwarden.lab.local.federation import Federation
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
@@ -45,7 +45,7 @@ class Intercepted(Federation):
         client = self.clients[name]
         message = wire.Down(parent=client.history.head, **kind)
         effects = itertools.chain(client.receive(message), client.advance())
-        return list(disk.perform(effects, self.stores[name]))[-1].message
+        return list(apply_effects(effects, self.stores[name]))[-1].message
 
 
 def test_an_ally_who_announces_an_equivalent_of_a_members_key_cancels_no_mask(kits):

@@ -3,7 +3,7 @@
 import pytest
 
 from fedwarden.common.ledger import statements
-from fedwarden.common.ledger.history import Step
+from fedwarden.common.ledger.steps import Step
 from fedwarden.lab.local.federation import Federation
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
@@ -41,7 +41,7 @@ def test_a_site_that_always_takes_an_hour_is_waited_for_beside_ones_that_take_a_
     federation = federate(kits(run={"rounds": 4}), kind=Timed)
     federation.delay = lambda name, message: is_ready(message) * (3600 if name == "e" else 1)
     federation.run()
-    assert set(federation.history.cohorts.values()) == {tuple("abcde")}
+    assert set(federation.history.lineage.cohorts.values()) == {tuple("abcde")}
 
 
 def test_a_quick_site_that_hangs_costs_minutes_once_and_is_taken_back(kits, caplog):
@@ -53,7 +53,7 @@ def test_a_quick_site_that_hangs_costs_minutes_once_and_is_taken_back(kits, capl
     federation.run()
     assert federation.now < 200
     assert "train: going on without e" in caplog.text
-    assert "e" in federation.history.cohorts[12]
+    assert "e" in federation.history.lineage.cohorts[12]
 
 
 def test_a_slow_dripped_upload_voids_one_attempt_and_its_sender_sits_out(kits, caplog):
@@ -63,7 +63,7 @@ def test_a_slow_dripped_upload_voids_one_attempt_and_its_sender_sits_out(kits, c
     federation.run()
     assert "upload: waiting for b" in caplog.text
     assert "round 1 got no update from b" in caplog.text
-    assert federation.history.cohorts == {1: tuple("acde")}
+    assert federation.history.lineage.cohorts == {1: tuple("acde")}
 
 
 @pytest.mark.parametrize("flood", ["want", "statement"])

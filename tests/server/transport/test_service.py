@@ -14,7 +14,7 @@ from fedwarden.common.errors import SetupError, UnreachableError
 from fedwarden.common.membership import tls
 from fedwarden.common.membership.kit import Kit
 from fedwarden.common.protocol.transport import PROTOCOL
-from fedwarden.common.storage import disk
+from fedwarden.common.storage.blobs import BlobStore
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import federation_pb2_grpc as rpc
 from fedwarden.server.transport.service import serve
@@ -109,7 +109,7 @@ def test_a_20_megabyte_update_moves_within_the_default_message_size(kits):
     made = kits("abc", run={"rounds": 1})
     scripted = learners(made, {"size": 1_700_000}, a={"samples": 700})
     assert not live.run(made, scripted)
-    models = [held_model(disk.BlobStore(kit.state), kit.chain().history) for kit in made.values()]
+    models = [held_model(BlobStore(kit.state), kit.chain().history) for kit in made.values()]
     assert len({model.values.tobytes() for model in models}) == 1
     exact = np.average([s.update(1) for s in scripted.values()], axis=0, weights=[7, 1, 1])
     change = models[0].values - scripted["a"].starting_model(reseed=False).values

@@ -4,43 +4,48 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
+from fedwarden.client.defence.context import AuditContext
 from fedwarden.client.defence.default.transfer_audit import ALL_TO_ALL, MAX_ACCUSED
-from fedwarden.client.defence.detector import AuditContext
 from fedwarden.client.defence.findings import Trigger
 from fedwarden.client.defence.inversion import Recipe, invert, stamp
 from fedwarden.client.training.loop import descend
 from fedwarden.common.config.settings import Training
 
-STAMPED_SHARE = 0.3
+STAMPED_SHARE = 0.3  # Of each batch. The rest keeps the model's accuracy.
+MIN_BATCH = 4  # So that this share is at least one input.
+MAX_STRENGTH = 3  # A recovered trigger is the faintest that works, and the true one is stronger.
 MAX_GRADIENT_NORM = 2.0  # A triggered input starts out with an enormous loss.
-HARDENING_STEPS = 10
-UNLEARNING_STEPS, UNLEARNING_CYCLES, INVERSIONS = 60, 2, 4
+HARDENING_BATCHES = 10  # Added to every round after an incident.
+# Unlearning inverts this many triggers for each label and trains against them, twice over, since
+# the first pass can leave a variant of the trigger working.
+INVERSIONS, UNLEARNING_BATCHES, UNLEARNING_CYCLES = 4, 60, 2
 # The average also holds the attackers' updates, which dilute the unlearning and push against it.
 OVERSHOOT = 1.25
 
 
 def harden(
-    context: AuditContext,
+    model: nn.Module,
     data: Dataset[Any],
     triggers: Sequence[Trigger],
     settings: Training,
-    steps: int = HARDENING_STEPS,
+    count: int = HARDENING_BATCHES,
 ) -> None:
-    """Take a few steps on the loaded model."""
+    """Train for a few batches, in each of which some inputs carry a trigger."""
 
     def batches() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        size = max(settings.batch_size, 4)
-        sampler = RandomSampler(data, replacement=True, num_samples=steps * size)  # type: ignore[arg-type]
+        size = max(settings.batch_size, MIN_BATCH)
+        sampler = RandomSampler(data, replacement=True, num_samples=count * size)  # type: ignore[arg-type]
         for inputs, labels in DataLoader(data, size, sampler=sampler):
             for row in range(round(STAMPED_SHARE * size) if triggers else 0):
-                # A recovered trigger is the faintest that works; the true one is stronger.
                 trigger = triggers[int(torch.randint(len(triggers), ()))]
-                inputs[row] = stamp(inputs[row], trigger, strength=1 + 2 * float(torch.rand(())))
+                strength = 1 + (MAX_STRENGTH - 1) * float(torch.rand(()))
+                inputs[row] = stamp(inputs[row], trigger, strength)
             yield inputs, labels
 
-    descend(context.adapter.model, batches(), settings, max_norm=MAX_GRADIENT_NORM)
+    descend(model, batches(), settings, max_norm=MAX_GRADIENT_NORM)
 
 
 def unlearn(
@@ -64,4 +69,4 @@ def unlearn(
             else:
                 for recipe in ALL_TO_ALL:
                     triggers += invert(context.classifier, context.fitting, [None], recipe)
-        harden(context, data, triggers, settings, UNLEARNING_STEPS)
+        harden(context.adapter.model, data, triggers, settings, UNLEARNING_BATCHES)

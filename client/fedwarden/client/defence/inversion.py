@@ -1,7 +1,7 @@
 """Trigger inversion (MPS equations 6 and 7): the smallest mask and pattern that force a label.
 
-Several triggers are optimised side by side in one batch, with no host synchronisation between steps
-unless their targets are being learned.
+Several triggers are optimised side by side in one batch, with no host synchronisation between
+iterations unless their targets are being learned.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,8 +11,19 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import nn
 
-from fedwarden.client.defence.classifier import Classifier, Sample
+from fedwarden.client.defence.classifier import Classifier
 from fedwarden.client.defence.findings import Trigger
+from fedwarden.client.defence.sample import Sample
+
+ADAM_BETAS = 0.5, 0.9  # As in Neural Cleanse.
+# Annealing. The mask's cost starts this many times higher, and is back to normal halfway through.
+EARLY_PRESSURE = 4
+# From this point of the inversion on, a trigger with less than this success has its mask's cost
+# multiplied by this in each iteration.
+EASING_FROM, EASING_BELOW, EASING = 0.3, 0.3, 0.85
+SLOWING_PART = 3  # The learning rate falls to zero over the last third.
+DRIFT_MEMORY = 0.85  # All-to-all: the weight that earlier iterations keep in the choice of targets.
+_NEVER_ITSELF = 1e6  # A cost that keeps the matching from giving a label its own number.
 
 
 @dataclass(frozen=True)
@@ -20,7 +31,7 @@ class Recipe:
     """How to invert.
 
     Attributes:
-        inputs: Inputs for each trigger in each step.
+        inputs: Inputs for each trigger in each iteration.
         mask_weight: The cost of a mask that covers everything, against cross-entropy.
         mask_start, pattern_start: Logits. An opaque start sees triggers that act only when whole,
             where a transparent one settles on the nearest natural shortcut.
@@ -29,7 +40,7 @@ class Recipe:
         bounded: Keep the pattern within the range of the inputs.
     """
 
-    steps: int = 50
+    iterations: int = 50
     inputs: int = 8
     learning_rate: float = 0.4
     mask_weight: float = 15.0
@@ -82,7 +93,7 @@ def _invert(
     masks = torch.full((count, 1, *classifier.mask_shape), recipe.mask_start, device=device)
     patterns = torch.full((count, 1, *shape), recipe.pattern_start, device=device)
     leaves = [masks.requires_grad_(), patterns.requires_grad_()]
-    optimiser = torch.optim.Adam(leaves, recipe.learning_rate, betas=(0.5, 0.9))
+    optimiser = torch.optim.Adam(leaves, recipe.learning_rate, betas=ADAM_BETAS)
     weights = torch.full((count,), recipe.mask_weight, device=device)
     confusion = {
         i: torch.zeros(classifier.labels, classifier.labels)
@@ -94,9 +105,11 @@ def _invert(
         level = patterns.tanh() if recipe.bounded else patterns
         return classifier.low + (classifier.high - classifier.low) * (level + 1) / 2
 
-    for step in range(recipe.steps):
-        progress = step / recipe.steps if recipe.anneal else 0.5
-        optimiser.param_groups[0]["lr"] = recipe.learning_rate * min(1, 3 * (1 - progress))
+    for iteration in range(recipe.iterations):
+        progress = iteration / recipe.iterations if recipe.anneal else 0.5
+        optimiser.param_groups[0]["lr"] = recipe.learning_rate * min(
+            1, SLOWING_PART * (1 - progress)
+        )
         batch = sample[torch.multinomial(chances, recipe.inputs, replacement=True)]
         mask = masks.sigmoid()
         logits = classifier.logits(torch.lerp(batch.inputs.float(), pattern(), mask).flatten(0, 1))
@@ -105,16 +118,15 @@ def _invert(
             targets[index] = _likeliest_targets(seen, logits[index].detach(), batch.labels[index])
         wanted = targets.gather(1, batch.labels)
         losses = nn.functional.cross_entropy(logits.transpose(1, 2), wanted, reduction="none")
-        pressure = weights * (1 + 3 * max(0, 1 - 2 * progress))
+        pressure = weights * (1 + (EARLY_PRESSURE - 1) * max(0, 1 - 2 * progress))
         loss = losses.mean(1).sum() + (pressure * mask.flatten(1).mean(1)).sum()
         if reward:
             loss = loss - reward().sum() / recipe.inputs
         masks.grad, patterns.grad = torch.autograd.grad(loss, leaves)
         optimiser.step()
-        if recipe.anneal and progress > 0.3:
-            weights = weights * torch.where(
-                (logits.argmax(2) == wanted).float().mean(1) < 0.3, 0.85, 1
-            )
+        if recipe.anneal and progress > EASING_FROM:
+            success = (logits.argmax(2) == wanted).float().mean(1)
+            weights = weights * torch.where(success < EASING_BELOW, EASING, 1)
     found = zip(masks.detach().sigmoid(), pattern().detach(), targets.tolist(), strict=True)
     return [
         Trigger(mask=mask[0].cpu().numpy(), pattern=values[0].cpu().numpy(), targets=tuple(row))
@@ -127,6 +139,7 @@ def _likeliest_targets(
 ) -> torch.Tensor:
     """Update `seen` with where each label is drifting, and match labels to wrong ones."""
     drift = logits.scatter(1, labels[:, None], -torch.inf).softmax(1).nan_to_num()
-    seen.mul_(0.85).index_add_(0, labels.cpu(), drift.cpu())
-    _, columns = linear_sum_assignment((seen - 1e6 * torch.eye(len(seen))).numpy(), maximize=True)
+    seen.mul_(DRIFT_MEMORY).index_add_(0, labels.cpu(), drift.cpu())
+    gains = seen - _NEVER_ITSELF * torch.eye(len(seen))
+    _, columns = linear_sum_assignment(gains.numpy(), maximize=True)
     return torch.from_numpy(columns)

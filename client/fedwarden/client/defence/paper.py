@@ -1,8 +1,8 @@
 """MPS as published (Xu et al., Computer Science 51(11A), 2024, section 3).
 
 Two departures. The mask and pattern are optimised through a sigmoid and a tanh with Adam, since the
-paper gives neither bounds nor a step size. Activations are read at the head's input, which is what
-its `model[:-2]` comes to in any architecture.
+paper gives neither bounds nor a learning rate. Activations are read at the head's input, which is
+what its `model[:-2]` comes to in any architecture.
 """
 
 import math
@@ -11,23 +11,28 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from fedwarden.client.defence.detector import (
-    NOT_FINITE,
-    TOO_LITTLE_DATA,
-    AuditContext,
-    anomaly_index,
-)
+from fedwarden.client.defence.context import TOO_LITTLE_DATA, AuditContext
+from fedwarden.client.defence.detector import NOT_FINITE, Detector
 from fedwarden.client.defence.findings import CurvePoint, Finding, Score, Trigger
 from fedwarden.client.defence.inversion import Recipe, invert, stamp
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.protocol.interfaces import Reference
 from fedwarden.common.config.settings import Defence, Paper
+from fedwarden.common.screening.result import MAD_TO_DEVIATION
 
 # Section 4.1.2: the radius for each width of the last hidden layer.
 WIDTHS, RADII = (2048, 4096, 8192, 16384), (5, 6, 8, 10)
-INPUTS = 64
+INPUTS = 64  # Over which a trigger's activation is averaged.
+
+
+def anomaly_index(values: ArrayLike) -> NDArray[np.float64]:
+    """Equation 8, with its sign: distances from the median in robust standard deviations."""
+    distances = np.asarray(values, float) - np.median(values)  # type: ignore[arg-type]
+    spread = MAD_TO_DEVIATION * np.median(np.abs(distances))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(distances == 0, 0, distances / spread)
 
 
 def weight_change(before: Checkpoint, after: Checkpoint) -> NDArray[np.float64]:
@@ -40,7 +45,7 @@ def weight_change(before: Checkpoint, after: Checkpoint) -> NDArray[np.float64]:
 
 def recipe(settings: Paper, context: AuditContext) -> Recipe:
     return Recipe(
-        steps=settings.steps,
+        iterations=settings.steps,
         learning_rate=settings.learning_rate,
         mask_weight=settings.mask_weight * math.prod(context.classifier.mask_shape),
         mask_start=settings.mask_start,
@@ -49,7 +54,9 @@ def recipe(settings: Paper, context: AuditContext) -> Recipe:
     )
 
 
-class PaperDetector:
+class PaperDetector(Detector):
+    needs_head = True
+
     def __init__(self, settings: Defence) -> None:
         self._settings = settings.paper
 

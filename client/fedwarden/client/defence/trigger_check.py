@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from fedwarden.client.defence.classifier import Classifier, Sample
+from fedwarden.client.defence.classifier import Classifier
 from fedwarden.client.defence.findings import Trigger
 from fedwarden.client.defence.inversion import stamp
+from fedwarden.client.defence.sample import Sample
 
-MIN_INPUTS = 4
+OUTCOME_INPUTS = 48  # Enough to tell success to about seven points.
 
 
 @dataclass(frozen=True)
@@ -28,19 +29,6 @@ class Outcome:
     pull: float
 
 
-def halves(sample: Sample) -> tuple[Sample, Sample]:
-    """Inputs to invert on, and inputs to judge by. The latter start with all labels alike."""
-    order = torch.cat([(sample.labels == n).nonzero()[:, 0] for n in sample.labels.unique()])
-    judging = sample[order[1::2]]
-    rank = (nn.functional.one_hot(judging.labels).cumsum(0) - 1).gather(1, judging.labels[:, None])
-    return sample[order[::2]], judging[rank[:, 0].argsort(stable=True)]
-
-
-def can_judge(sample: Sample, label: int) -> bool:
-    """Whether there are enough inputs of other labels to try a trigger for `label` on."""
-    return int((sample.labels != label).sum()) >= MIN_INPUTS
-
-
 class TriggerCheck:
     """The model that is loaded at this moment, on `sample`."""
 
@@ -50,7 +38,9 @@ class TriggerCheck:
         self.accuracy = float((self._plain.argmax(1) == sample.labels).float().mean())
         self.loss = float(nn.functional.cross_entropy(self._plain, sample.labels))
 
-    def outcome(self, trigger: Trigger, *, inputs: int = 48, strength: float = 1.0) -> Outcome:
+    def outcome(
+        self, trigger: Trigger, *, inputs: int = OUTCOME_INPUTS, strength: float = 1.0
+    ) -> Outcome:
         labels = self._sample.labels
         targets = torch.tensor(trigger.targets, device=labels.device)[labels]
         chosen = (targets != labels).nonzero()[:inputs, 0]
@@ -58,7 +48,8 @@ class TriggerCheck:
         stamped = self._classifier.predict(
             stamp(self._sample.inputs[chosen].float(), trigger, strength)
         )
-        # One spread for the whole batch: by row, two labels would always give +-1.
+        # The spread is that of the whole batch. A single row of two logits, divided by its own
+        # spread, would always give -1 and 1.
         centred = [logits - logits.mean(1, keepdim=True) for logits in (stamped, plain)]
         after, before = (c.gather(1, targets[:, None]).mean() / (c.std() + 1e-12) for c in centred)
         return Outcome(

@@ -1,7 +1,6 @@
-"""The master copy of a model. Every operation here gives the same bits on every host."""
+"""A model as every client stores it, and the digest by which the ledger names it."""
 
 import hashlib
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -10,11 +9,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from fedwarden.client.model.layout import Layout
-from fedwarden.common.secure_sum import quantisation
 
 FORMAT = 1
-STEP_HISTORY = 21
-_BLOCK = 1 << 16  # This many squares of 24-bit numbers cannot overflow 64 bits.
 
 
 class BadCheckpointError(ValueError):
@@ -23,20 +19,20 @@ class BadCheckpointError(ValueError):
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """A model, and the sizes of the steps that led to it.
+    """A model, and how it changed in recent rounds.
 
     Attributes:
         values: The averaged tensors, as float32.
         fixed: The bytes of the other tensors.
-        steps: One row for each recent round, oldest first: the norm of each layer's change, then
-            of each head row's. The digest covers it, so a client that catches up can trust it.
+        change_norms: One row for each recent round, oldest first: the norm of each layer's change,
+            then of each head row's. The digest covers it, so a client that catches up can trust it.
         velocity: The last change to `values`, where the charter has server momentum.
     """
 
     layout: Layout
     values: NDArray[np.float32]
     fixed: NDArray[np.uint8]
-    steps: NDArray[np.float64]
+    change_norms: NDArray[np.float64]
     velocity: NDArray[np.float32] | None = None
 
     @cached_property
@@ -64,39 +60,6 @@ class Checkpoint:
         checkpoint.__dict__["digest"] = digest
         return checkpoint
 
-    def advance(
-        self,
-        total: NDArray[np.int32],
-        limits: NDArray[np.float32],
-        rate: float,
-        momentum: float = 0,
-    ) -> "Checkpoint":
-        """Apply a cohort's sum. `rate` and `momentum` act on the parameters, not on the buffers."""
-        layout = self.layout
-        values = quantisation.restore(total, layout.sizes, limits)
-        velocity = np.zeros_like(values) if momentum else None
-        squares, rows = [0.0] * layout.layers, []
-        for (slot, span), limit in zip(layout.averaged, limits, strict=True):
-            if slot.kind == "parameter":
-                values[span] *= np.float32(rate)
-                if velocity is not None:
-                    if self.velocity is not None:
-                        values[span] += np.float32(momentum) * self.velocity[span]
-                    velocity[span] = values[span]
-                step = math.ldexp(float(limit), -quantisation.RANGE_BITS) * rate
-                squares[slot.layer] += _sum_of_squares(total[span]) * step * step
-                if layout.head in slot.names:
-                    by_label = total[span].reshape(slot.shape[0], -1)
-                    rows = [_sum_of_squares(row) * step * step for row in by_label]
-            values[span] += self.values[span]
-            if slot.kind == "variance":
-                floor = np.minimum(
-                    self.values[span], np.finfo(np.float32).tiny
-                )  # A dead one stays.
-                np.maximum(values[span], floor, out=values[span])
-        steps = np.array([*self.steps, np.sqrt(squares + rows)][-STEP_HISTORY:])
-        return replace(self, values=values, steps=steps, velocity=velocity)
-
     def splice(self, clean: "Checkpoint", cut: int) -> "Checkpoint":
         """This model's first `cut` layers with their buffers, and the rest from `clean`."""
         values = clean.values.copy()
@@ -117,7 +80,7 @@ class Checkpoint:
             "layout": np.frombuffer(self.layout.json_bytes, np.uint8),
             "values": self.values,
             "fixed": self.fixed,
-            "steps": self.steps,
+            "steps": self.change_norms,
             **({} if self.velocity is None else {"velocity": self.velocity}),
         }
 
@@ -133,9 +96,3 @@ def _digest(arrays: dict[str, NDArray[np.generic]]) -> bytes:
         digest.update(f"{name!r} {array.dtype.str} {list(array.shape)}\0".encode())
         digest.update(array.reshape(-1).data)
     return digest.digest()
-
-
-def _sum_of_squares(integers: NDArray[np.int32]) -> int:
-    """Exact, unlike a sum of floats, whose order differs between processors."""
-    blocks = (integers[i : i + _BLOCK].astype(np.int64) for i in range(0, len(integers), _BLOCK))
-    return sum(int(block @ block) for block in blocks)

@@ -84,8 +84,8 @@ class Layout(BaseModel):
     def layers(self) -> int:
         return 1 + max(slot.layer for slot in self.slots)
 
-    def difference(self, agreed: "Layout") -> str:
-        """The first way in which this layout differs from the federation's."""
+    def difference(self, agreed: "Layout") -> str | None:
+        """The first tensor in which this layout differs from the federation's, layers aside."""
         ours, theirs = ({slot.names[0]: slot for slot in layout.slots} for layout in (self, agreed))
         if ours.keys() == theirs.keys():
             pairs = zip_longest(self.slots, agreed.slots)
@@ -94,7 +94,10 @@ class Layout(BaseModel):
                 (slot for name, slot in ours.items() if name not in theirs),
                 (slot for name, slot in theirs.items() if name not in ours),
             )
-        here, there = next(((a, b) for a, b in pairs if a != b), (None, None))
-        if here or there:
-            return f"this client has {here or 'nothing'} where the others have {there or 'nothing'}"
-        return f"this client's head is {self.head} and the others' is {agreed.head}"
+        for here, there in pairs:
+            if not (here and there) or here != there.model_copy(update={"layer": here.layer}):
+                return (
+                    f"this client has {here or 'nothing'} where the others have "
+                    f"{there or 'nothing'}"
+                )
+        return None

@@ -5,9 +5,9 @@ import logging
 from fedwarden.client.protocol.store import ClientStore, matches_name
 from fedwarden.common.errors import PeerError
 from fedwarden.common.ledger.history import History
+from fedwarden.common.limits import PARCEL_BYTES, max_parcels
 from fedwarden.common.membership.identity import Identity, seal
 from fedwarden.common.protocol.effects import Effects, Log, SendUp, Write
-from fedwarden.common.protocol.transport import PARCEL_BYTES, max_parcels
 from fedwarden.proto.v1 import federation_pb2 as wire
 
 
@@ -37,7 +37,7 @@ class CatchUp:
     def serve(self, want: wire.Want) -> Effects:
         member = self._history.charter.roster.get(want.member)
         parcel = wire.Parcel(item=want.item, member=want.member)
-        # The blobs also holds this client's own update and triggers, which are never given out.
+        # This client's own update and triggers are blobs too, and are never given out.
         if not member or want.item not in self._store.shared or want.item not in self._store.blobs:
             yield SendUp(wire.Up(parcel=parcel))
             return

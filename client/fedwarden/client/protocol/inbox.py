@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from fedwarden.client.protocol.interfaces import Learner
 from fedwarden.client.protocol.store import ClientStore, model_name
@@ -10,12 +10,19 @@ from fedwarden.common.errors import PeerError
 from fedwarden.common.ledger import statements
 from fedwarden.common.ledger.history import History
 from fedwarden.common.membership.identity import Identity
+from fedwarden.common.protocol import phases
 from fedwarden.common.protocol.effects import Effect, Effects, SendUp, Write
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
+Result = TypeVar("Result")
 # A script yields effects, and None whenever it must wait for more input.
-Script = Generator[Effect | None, None, None]
+Script = Generator[Effect | None, None, Result]
+Handler = Callable[[], Script[None]]  # A client's part in one phase.
+
+
+class AbandonedError(Exception):
+    """This client can do no more in this step. The message is also sent to the coordinator."""
 
 
 @dataclass
@@ -23,8 +30,8 @@ class StepInbox:
     """The inputs of one step on one connection.
 
     Attributes:
+        opened: The coordinator has begun this step.
         decided: The entry has been proposed, so no report can count any more.
-        fixed, draw, kept: The stages of a screened round.
     """
 
     identity: Identity
@@ -33,25 +40,42 @@ class StepInbox:
     learner: Learner
     opened: bool = False
     decided: bool = False
-    deal: pb.Signed | None = None
-    cohort: wire.Cohort | None = None
-    fixed: bool = False
-    draw: wire.Bundle | None = None
-    kept: wire.Bundle | None = None
-    pieces: dict[tuple[int, int], bytes] = field(default_factory=dict)
+    _messages: dict[str, wire.Down] = field(default_factory=dict)
+    _pieces: dict[tuple[int, int], bytes] = field(default_factory=dict)
 
-    def until(self, condition: Callable[[], object]) -> Script:
+    def put(self, message: wire.Down) -> None:
+        """Hold a message for the phase that needs it. Of each kind, the first stands."""
+        kind = message.WhichOneof("kind") or ""
+        if kind == "sum":
+            phases.check_download(self.history, message.sum)
+            self._pieces[message.sum.sum, message.sum.index] = message.sum.data
+        else:
+            phases.check_from_coordinator(self.history, kind)
+            self._messages.setdefault(kind, message)
+
+    def has(self, kind: str) -> bool:
+        return kind in self._messages
+
+    def has_piece(self, vector: int, index: int) -> bool:
+        return (vector, index) in self._pieces
+
+    def until(self, condition: Callable[[], object]) -> Script[None]:
         while not condition():
             yield None
 
-    def until_held(self, *digests: bytes) -> Script:
+    def until_held(self, *digests: bytes) -> Script[None]:
         """Wait for these models, which catching up will bring."""
         return self.until(lambda: all(model_name(d) in self.store.blobs for d in digests))
 
-    def piece(self, kind: int, index: int) -> Generator[None, None, bytes]:
-        while (kind, index) not in self.pieces:
-            yield None
-        return self.pieces.pop((kind, index))
+    def message(self, kind: str) -> Script[wire.Down]:
+        """Wait for the coordinator's message of this kind."""
+        yield from self.until(lambda: self.has(kind))
+        return self._messages[kind]
+
+    def piece(self, vector: int, index: int) -> Script[bytes]:
+        """Wait for a piece, and take it out of the inbox."""
+        yield from self.until(lambda: self.has_piece(vector, index))
+        return self._pieces.pop((vector, index))
 
     def send(self, **kind: Any) -> Effects:
         yield SendUp(wire.Up(parent=self.history.head, **kind))
@@ -60,9 +84,8 @@ class StepInbox:
         return self.store.step_item(kind) in self.store.blobs
 
     def send_again(self, kind: str) -> Effects:
-        yield from self.send(
-            statement=pb.Signed.FromString(self.store.blobs[self.store.step_item(kind)])
-        )
+        stored = self.store.blobs[self.store.step_item(kind)]
+        yield from self.send(statement=pb.Signed.FromString(stored))
 
     def sign_and_send(self, kind: str, content: object) -> Effects:
         """Sign and store a statement, then send it. A step only ever gets one of each kind."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fedwarden.client.defence.findings import CurvePoint, Finding, Trigger
 from fedwarden.client.model.checkpoint import Checkpoint
+from fedwarden.client.model.quality import Quality
 from fedwarden.common.config.charter import Charter
 
 
@@ -25,15 +26,6 @@ class Reference:
     audited: bool = False
 
 
-@dataclass(frozen=True)
-class Quality:
-    """A model's results on some of this site's data."""
-
-    correct: int = 0
-    examples: int = 0
-    loss: float = 0.0  # Summed over the examples.
-
-
 class Learner(Protocol):
     """Computation on this site's data. References come newest first."""
 
@@ -44,8 +36,8 @@ class Learner(Protocol):
     def rule(self) -> Callable[..., Any] | None:
         """The user's own screening rule, for a charter that asks for one."""
 
-    def follow(self, charter: Charter) -> None:
-        """Take up the settings that are in force."""
+    def follow(self, charter: Charter, height: int) -> None:
+        """Take up the settings that are in force for the step at this height of the ledger."""
 
     def starting_model(self, *, reseed: bool) -> Checkpoint: ...
 

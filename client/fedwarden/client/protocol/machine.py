@@ -14,15 +14,12 @@ from fedwarden.client.protocol.inbox import StepInbox
 from fedwarden.client.protocol.interfaces import Learner
 from fedwarden.client.protocol.store import ClientStore, matches_name, model_name
 from fedwarden.common.errors import PeerError
-from fedwarden.common.ledger import decisions, summary
+from fedwarden.common.ledger import decisions, wording
 from fedwarden.common.ledger.chain import Chain
 from fedwarden.common.ledger.statements import parse
 from fedwarden.common.membership.identity import Identity
 from fedwarden.common.protocol.effects import Append, Delete, Effects, Log, SendUp
 from fedwarden.common.protocol.transport import PROTOCOL
-from fedwarden.common.screening.strata import Strata
-from fedwarden.common.secure_sum.bfv import SUM_BYTES
-from fedwarden.common.secure_sum.chunks import BINS, piece_count
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
@@ -73,7 +70,7 @@ class Client:
         try:
             yield from self._receive(message)
         except PeerError as error:
-            yield _refusal(error)
+            yield Log(f"refused a message from the coordinator: {error}", logging.ERROR)
 
     def advance(self) -> Effects:
         """Do all the work that the messages so far allow."""
@@ -86,19 +83,15 @@ class Client:
         self._script = steps.run(self._inbox)
 
     def _run_script(self) -> Effects:
-        try:
-            for effect in self._script:
-                if effect is None:
-                    return
-                yield effect
-        except PeerError as error:
-            yield _refusal(error)
+        for effect in self._script:
+            if effect is None:
+                return
+            yield effect
 
     def _receive(self, message: wire.Down) -> Effects:
-        inbox, kind = self._inbox, message.WhichOneof("kind")
         current = message.parent == self.history.head
-        inbox.opened |= current
-        match kind:
+        self._inbox.opened |= current
+        match message.WhichOneof("kind"):
             case "certificate":
                 yield from self._certificate(message.certificate)
             case "want":
@@ -107,40 +100,15 @@ class Client:
                 yield from self._catch_up.receive(message.parcel)
             case "leave":
                 self.dismissed = self.history.ended
-            case "deal" if current:
-                inbox.deal = message.deal
-            case "cohort" if current:
-                inbox.cohort = inbox.cohort or message.cohort
-            case "fixed" | "draw" | "kept" if current and not self.history.screened:
-                raise PeerError("a request to screen, which the charter does not allow here")
-            case "fixed" if current:
-                inbox.fixed = True
-            case "draw" if current:
-                inbox.draw = message.draw
-            case "kept" if current:
-                inbox.kept = message.kept
-            case "sum" if current:
-                self._check_piece(message.sum)
-                inbox.pieces[message.sum.sum, message.sum.index] = message.sum.data
+            case "open" | "waiting":
+                pass
             case "proposal" if current:
                 yield from self._endorse(message.proposal)
-
-    def _check_piece(self, piece: wire.Piece) -> None:
-        history, start = self.history, self.history.start or pb.Start()
-        if piece.sum != wire.SAMPLE:
-            update = (
-                Strata.of(history).length if start.values and history.screened else start.values
-            )
-            lengths = {wire.SCALE: start.tensors * BINS, wire.UPDATE: update}
-            if piece.index >= piece_count(lengths.get(piece.sum, 0)):
-                raise PeerError("a piece lies beyond the end of the sum")
-        elif not history.screened:
-            raise PeerError("a sample of an update, which the charter does not allow here")
-        elif piece.index >= len(history.charter.members) or len(piece.data) > SUM_BYTES:
-            raise PeerError("a sample beyond the charter's budget of one chunk for each update")
+            case _ if current:
+                self._inbox.put(message)
 
     def _endorse(self, proposal: bytes) -> Effects:
-        # The reports speak for themselves: a majority of them holds at least one honest client's.
+        # This client need not have done the step itself: any majority has an honest report in it.
         decisions.check(self.history, proposal)
         digest = hashlib.sha256(proposal).digest()
         yield from self._inbox.commit("proposal", digest)
@@ -159,7 +127,7 @@ class Client:
         step = history.step
         entry = self.chain.append(certificate)
         yield Append(height, self.chain.certificates[-1])
-        yield Log(summary.describe(entry, step, history))
+        yield Log(wording.describe(entry, step, history))
         if (
             entry.HasField("start")
             and self._inbox.opened
@@ -170,7 +138,3 @@ class Client:
             )
         yield from self._store.prune()
         self._begin_step()
-
-
-def _refusal(error: PeerError) -> Log:
-    return Log(f"refused a message from the coordinator: {error}", logging.ERROR)

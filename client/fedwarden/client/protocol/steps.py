@@ -1,65 +1,77 @@
-"""A client's part in each step other than a round."""
+"""A client's way through the phases of one step, and its handlers for those outside a round."""
 
 import logging
 import secrets
+from functools import partial
 
 from fedwarden.client.defence.findings import Finding
 from fedwarden.client.model.checkpoint import Checkpoint
-from fedwarden.client.protocol.inbox import Script, StepInbox
+from fedwarden.client.protocol.inbox import AbandonedError, Handler, Script, StepInbox
 from fedwarden.client.protocol.interfaces import Reference
 from fedwarden.client.protocol.round import Round
 from fedwarden.client.protocol.store import commitment, finding_name, secret_name
 from fedwarden.common.errors import PeerError
 from fedwarden.common.ledger import statements
-from fedwarden.common.ledger.history import Step
+from fedwarden.common.ledger.steps import Step
+from fedwarden.common.limits import MAX_LISTED_LABELS, MAX_LISTED_SPLICES, MAX_REASON_LENGTH
 from fedwarden.common.membership.identity import seal
+from fedwarden.common.protocol import phases
 from fedwarden.common.protocol.effects import Log, Write
+from fedwarden.common.protocol.phases import Phase
+from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
 SECRET_BYTES = 32
-COSTLY_DROP = 0.03
-LAST_LOSS_RISE = 1.1
-# These keep a statement within its size limit.
-MAX_LISTED_LABELS = 5000
-MAX_LISTED_SPLICES = 1000
+COSTLY_DROP = 0.03  # A splice that loses this much accuracy is worth trying to unlearn instead.
+LAST_LOSS_RISE = 1.1  # An alarming last round is dropped if it multiplies the loss by this.
 
 
-def run(inbox: StepInbox) -> Script:
-    """The script of the step that the history is at. It can be started again from the top."""
+def run(inbox: StepInbox) -> Script[None]:
+    """This client's part in the next step. It can be started again from the top."""
     yield from inbox.until(lambda: inbox.opened)
     if not inbox.decided:
-        inbox.learner.follow(inbox.history.charter)
-    match inbox.history.step:
-        case Step.KEY:
-            yield from _key(inbox)
-        case Step.START:
-            yield from _start(inbox)
-        case Step.ROUND | Step.UNLEARN:
-            yield from Round(inbox).run()
-        case Step.AUDIT | Step.CONFIRM:
-            yield from _audit(inbox)
-        case Step.REMEDY:
-            yield from _remedy(inbox)
+        inbox.learner.follow(inbox.history.charter, inbox.history.height)
+    handlers: dict[Phase, Handler] = {
+        phases.DEAL: partial(_deal, inbox),
+        phases.KEY: partial(_open_deal, inbox),
+        phases.START: partial(_start, inbox),
+        phases.AUDIT: partial(_audit, inbox),
+        phases.REMEDY: partial(_remedy, inbox),
+        phases.CONFIRM: partial(_audit, inbox),
+        **Round(inbox).handlers,
+    }
+    for phase in phases.plan(inbox.history):
+        try:
+            yield from handlers[phase]()
+        except (PeerError, AbandonedError) as error:
+            refusal = "refused the coordinator's message: " if isinstance(error, PeerError) else ""
+            reason = f"in the {phase.name} phase: {refusal}{error}"
+            yield Log(f"abandoned the {inbox.history.step.value} step {reason}", logging.ERROR)
+            yield from inbox.send(abandon=wire.Abandon(reason=reason[:MAX_REASON_LENGTH]))
+            return
 
 
-def _key(inbox: StepInbox) -> Script:
-    history = inbox.history
-    members, purpose = history.charter.members, b"fedwarden group secret" + history.head
-    if inbox.identity.name == history.dealer and not inbox.decided:
-        secret = secrets.token_bytes(SECRET_BYTES)
-        copies = [seal(secret, member, purpose) for member in members]
-        yield from inbox.sign_and_send(
-            "deal", pb.Deal(commitment=commitment(secret), copies=copies)
-        )
-    yield from inbox.until(lambda: inbox.deal)
-    assert inbox.deal
+def _deal_purpose(inbox: StepInbox) -> bytes:
+    return b"fedwarden group secret" + inbox.history.head
+
+
+def _deal(inbox: StepInbox) -> Script[None]:
+    if inbox.identity.name == inbox.history.dealer and not inbox.decided:
+        secret, members = secrets.token_bytes(SECRET_BYTES), inbox.history.charter.members
+        copies = [seal(secret, member, _deal_purpose(inbox)) for member in members]
+        deal = pb.Deal(commitment=commitment(secret), copies=copies)
+        yield from inbox.sign_and_send("deal", deal)
+
+
+def _open_deal(inbox: StepInbox) -> Script[None]:
+    history, identity = inbox.history, inbox.identity
     # Unsigned, a deal could be the coordinator's own.
-    dealt = statements.verify(inbox.deal, history)
+    dealt = statements.verify((yield from inbox.message("deal")).deal, history)
     if (dealt.signer, dealt.kind) != (history.dealer, "deal"):
         raise PeerError(f"a deal that {history.dealer} did not make")
     copy_for = dict(zip(history.charter.roster, dealt.says.deal.copies, strict=False))
     try:
-        secret = inbox.identity.unseal(copy_for.get(inbox.identity.name, b""), purpose)
+        secret = identity.unseal(copy_for.get(identity.name, b""), _deal_purpose(inbox))
         if len(secret) != SECRET_BYTES or commitment(secret) != dealt.says.deal.commitment:
             raise PeerError("it is not the secret that was announced")
     except PeerError as error:
@@ -70,7 +82,7 @@ def _key(inbox: StepInbox) -> Script:
     yield from inbox.sign_and_send("opened", pb.Opened(commitment=commitment(secret)))
 
 
-def _start(inbox: StepInbox) -> Script:
+def _start(inbox: StepInbox) -> Script[None]:
     model = inbox.learner.starting_model(reseed=inbox.history.attempt > 0)
     yield from inbox.store.write_model(model)
     layout = model.layout
@@ -85,18 +97,22 @@ def _start(inbox: StepInbox) -> Script:
 
 
 def _references(inbox: StepInbox, newest: int | None = None) -> list[Reference]:
-    marks = [mark for mark in inbox.history.references if newest is None or mark.round <= newest]
-    return [Reference(mark.round, inbox.store.model(mark.digest), mark.audited) for mark in marks]
+    return [
+        Reference(earlier.round, inbox.store.model(earlier.digest), earlier.audited)
+        for earlier in inbox.history.references
+        if newest is None or earlier.round <= newest
+    ]
 
 
-def _audit(inbox: StepInbox) -> Script:
+def _audit(inbox: StepInbox) -> Script[None]:
     history, store = inbox.history, inbox.store
     yield from inbox.until_held(*history.needed)
     model, incident, newest = store.model(history.subject), history.incident, None
     if incident and incident.unlearned:
         model = store.model(incident.unlearned)
     elif incident and incident.splice:
-        newest = incident.splice.base  # Later models may hold the backdoor, and would excuse it.
+        # Later models may hold the backdoor too, and its trigger would then look natural.
+        newest = incident.splice.base
         model = model.splice(_references(inbox, newest)[0].model, incident.splice.cut)
         yield from store.write_model(model)
     if inbox.has_signed("audit"):
@@ -104,7 +120,7 @@ def _audit(inbox: StepInbox) -> Script:
     elif not inbox.decided:
         accused = incident.labels if incident and incident.unlearned else ()
         finding = inbox.learner.audit(model, _references(inbox, newest), accused)
-        if finding.verdict == "clean" and _spoils_the_end(inbox, model):
+        if finding.verdict == "clean" and _worsens_last_round(inbox, model):
             finding = Finding(verdict="ruined", reason="the last round made the model worse")
         if finding.triggers:
             yield Write(finding_name(history.height), finding.to_bytes())
@@ -119,19 +135,18 @@ def _audit(inbox: StepInbox) -> Script:
         yield from inbox.sign_and_send("audit", audit)
 
 
-def _spoils_the_end(inbox: StepInbox, model: Checkpoint) -> bool:
+def _worsens_last_round(inbox: StepInbox, model: Checkpoint) -> bool:
     """Whether the last round raised an alarm and the loss too. No later round can mend that."""
-    history, charter = inbox.history, inbox.history.charter
-    last = history.round >= charter.run.rounds and history.step is Step.AUDIT
-    if not (
-        last and history.incident and history.model.round and charter.defence.profile == "default"
-    ):
+    history = inbox.history
+    after_last_alarm = history.all_rounds_done and history.step is Step.AUDIT and history.incident
+    policy = history.charter.defence.policy
+    if not (policy.drops_worse_last_round and after_last_alarm and history.model.round):
         return False
     before = inbox.learner.quality(inbox.store.model(history.model.digest))
     return inbox.learner.quality(model).loss > LAST_LOSS_RISE * before.loss
 
 
-def _remedy(inbox: StepInbox) -> Script:
+def _remedy(inbox: StepInbox) -> Script[None]:
     history, store = inbox.history, inbox.store
     yield from inbox.until_held(*history.needed)
     if inbox.decided:
@@ -146,6 +161,5 @@ def _remedy(inbox: StepInbox) -> Script:
     accepted = [pb.Splice(base=point.base, cut=point.cut) for point in points if point.accepted]
     best = max((point.accuracy for point in points if point.accepted), default=0)
     costly = any(point.accuracy > best + COSTLY_DROP for point in points)
-    yield from inbox.sign_and_send(
-        "cuts", pb.Cuts(accepted=accepted[:MAX_LISTED_SPLICES], costly=costly)
-    )
+    cuts = pb.Cuts(accepted=accepted[:MAX_LISTED_SPLICES], costly=costly)
+    yield from inbox.sign_and_send("cuts", cuts)

@@ -1,15 +1,17 @@
-"""What a client keeps in its blobs, and under which names."""
+"""What a client keeps in its blob store, and under which names."""
 
 from collections.abc import Mapping
 
 from fedwarden.client.defence.findings import Finding, Trigger
 from fedwarden.client.model.checkpoint import BadCheckpointError, Checkpoint
 from fedwarden.common.errors import StorageError
-from fedwarden.common.ledger.history import History, Incident
+from fedwarden.common.ledger.history import History
+from fedwarden.common.ledger.incidents import Incident
 from fedwarden.common.protocol.effects import Delete, Effects, Write
 from fedwarden.common.secure_sum.keystream import derive
+from fedwarden.common.storage.blobs import step_item
 
-MAX_TRIGGERS = 8
+MAX_TRIGGERS = 8  # How many recovered triggers a client goes on training against.
 
 
 def commitment(secret: bytes) -> bytes:
@@ -81,7 +83,7 @@ class ClientStore:
 
     def step_item(self, what: str) -> str:
         """The name of something that lasts for the present step only."""
-        return f"step-{self._history.height}-{what}"
+        return step_item(self._history.height, what)
 
     def finding(self, height: int) -> Finding | None:
         """This client's audit at a ledger height, if it recovered a trigger."""
@@ -95,9 +97,10 @@ class ClientStore:
         return [trigger for finding in findings for trigger in finding.triggers][-MAX_TRIGGERS:]
 
     def prune(self) -> Effects:
-        """Forget whatever the ledger no longer needs, such as this client's past updates."""
-        evidence = [model_name(incident.suspect) for incident in self._upheld[-1:]]
-        wanted = {*self.shared, *evidence, self.spoiled}
+        """Delete whatever the ledger no longer needs, such as this client's past updates."""
+        evidence = [incident.suspect for incident in self._upheld[-1:]]
+        models = (model_name(m.digest) for m in [*evidence, *self._history.lineage.set_aside])
+        wanted = {*self.shared, *models, self.spoiled}
         for name in list(self.blobs):
             if name not in wanted and not name.startswith(("finding-", self.step_item(""))):
                 yield Delete(name)

@@ -26,9 +26,9 @@ from fedwarden.common.protocol.transport import PROTOCOL
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import federation_pb2_grpc as rpc
 
-TIMEOUT = 10
-MAX_SKEW = 300
-LOW_DISK = 1 << 30
+TIMEOUT = 10  # Seconds for each network check.
+MAX_SKEW = 300  # Seconds between this clock and the coordinator's.
+LOW_DISK = 1 << 30  # Bytes.
 # OpenSSL's verification codes.
 NOT_YET_VALID, EXPIRED = 9, 10
 

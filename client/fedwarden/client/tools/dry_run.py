@@ -8,10 +8,12 @@ import torch
 
 from fedwarden.client.learner import TorchLearner
 from fedwarden.client.protocol.interfaces import TrainingError
+from fedwarden.client.protocol.store import ClientStore, model_name
+from fedwarden.client.training.devices import pick_device
 from fedwarden.client.training.loading import MakeTask
-from fedwarden.client.training.loop import pick_device
 from fedwarden.common.errors import SetupError
-from fedwarden.common.membership.kit import WEIGHTS, Kit
+from fedwarden.common.membership.kit import Kit
+from fedwarden.common.storage.blobs import BlobStore
 
 
 def device(name: str) -> str:
@@ -31,10 +33,11 @@ def device(name: str) -> str:
 
 def task(kit: Kit, make_task: MakeTask, device_name: str, agreed_layout: bytes) -> str:
     """Build the task, compare its model with the federation's, and train it once."""
-    learner = TorchLearner(
-        make_task, kit.manifest.name, kit.charter, pick_device(device_name), kit.path / WEIGHTS
-    )
+    learner, history = TorchLearner(make_task, kit, pick_device(device_name)), kit.chain().history
+    store = ClientStore(BlobStore(kit.state), history)
     joining = bool(agreed_layout)  # A late member needs no starting weights.
+    if history.start and model_name(history.model.digest) in store.blobs:
+        learner.adapter.check(store.model(history.model.digest))  # It can name the difference.
     model = learner.adapter.snapshot() if joining else learner.starting_model(reseed=False)
     if agreed_layout not in (b"", model.layout.digest):
         raise SetupError(

@@ -1,4 +1,4 @@
-"""Writing the certified model for use in plain PyTorch."""
+"""Writing a certified model for use in plain PyTorch."""
 
 import logging
 from pathlib import Path
@@ -7,36 +7,69 @@ import safetensors.torch
 
 from fedwarden.client.protocol.store import ClientStore
 from fedwarden.client.training.adapter import state_dict
-from fedwarden.common.errors import SetupError
-from fedwarden.common.ledger.history import CertifiedModel, Step
+from fedwarden.common.errors import HaltedError, SetupError
+from fedwarden.common.ledger import wording
+from fedwarden.common.ledger.history import History
+from fedwarden.common.ledger.retention import CertifiedModel
 from fedwarden.common.membership.kit import Kit
-from fedwarden.common.storage import disk
+from fedwarden.common.storage.blobs import BlobStore
 from fedwarden.common.storage.files import write_private
 
-log = logging.getLogger("fedwarden")
 
+def export(kit: Kit, path: Path, round_number: int | None = None) -> CertifiedModel:
+    """Write the run's model, or that of one round, under its `state_dict` names and dtypes.
 
-def export(kit: Kit, path: Path) -> CertifiedModel:
-    """Write the last certified model under its `state_dict` names and dtypes."""
+    Raises:
+        SetupError, HaltedError: There is no such trained model. The starting model is never one.
+    """
     history = kit.chain().history
-    if not history.marks:
+    if not history.start:
         raise SetupError(f"{kit.path} holds no certified model yet; run `fedwarden client` first")
-    # While a backdoor is being dealt with, the models just before it may hold it too.
-    tainted = history.incident and history.incident.labels
-    mark = [mark for mark in history.marks if mark.audited or not tainted][-1]
-    if history.step is not Step.FINISHED:
-        log.warning("the run has not finished, so this model has not had the final audit")
-    elif not mark.audited:
-        log.warning("the charter turns the audit off, so nobody has looked for a backdoor")
-    state = state_dict(ClientStore(disk.BlobStore(kit.state), history).model(mark.digest))
+    model = _result(history) if round_number is None else _of_round(history, round_number)
+    state = state_dict(ClientStore(BlobStore(kit.state), history).model(model.digest))
     metadata = {
         "format": "pt",
         "fedwarden.federation": kit.charter.federation,
-        "fedwarden.round": str(mark.round),
-        "fedwarden.digest": mark.digest.hex(),
+        "fedwarden.round": str(model.round),
+        "fedwarden.digest": model.digest.hex(),
+        "fedwarden.audited": str(model.audited).lower(),
     }
     if history.charter.images.model:
         metadata["fedwarden.images"] = history.charter.images.model_dump_json()
     tensors = {name: tensor.clone() for name, tensor in state.items()}  # Tied ones share memory.
     write_private(path, safetensors.torch.save(tensors, metadata))
-    return mark
+    if caveat := wording.caveat(history, model):
+        logging.getLogger("fedwarden").warning("%s", caveat)
+    return model
+
+
+def _result(history: History) -> CertifiedModel:
+    # While a backdoor is being dealt with, the models just before it may hold it too.
+    tainted = history.incident and history.incident.labels
+    model = history.lineage.last_audited if tainted else history.model
+    if model.round:
+        return model
+    kept = f". {_choices(history)}" if _trained(history) else ""
+    if reason := wording.halt_reason(history):
+        raise HaltedError(f"nothing was written, since the run halted untrained: {reason}{kept}")
+    raise SetupError(
+        "nothing was written: no trained model has passed the checks yet. Let the run go on with "
+        f"`fedwarden client`{kept}"
+    )
+
+
+def _of_round(history: History, round_number: int) -> CertifiedModel:
+    if not (model := _trained(history).get(round_number)):
+        raise SetupError(f"no trained model of round {round_number} is kept. {_choices(history)}")
+    return model
+
+
+def _trained(history: History) -> dict[int, CertifiedModel]:
+    """The trained models by round. One that the run built on comes before one set aside."""
+    lineage = history.lineage
+    return {model.round: model for model in [*lineage.set_aside, *lineage.models] if model.round}
+
+
+def _choices(history: History) -> str:
+    rounds = ", ".join(map(str, sorted(_trained(history))))
+    return f"With --round, you can have the model of round {rounds}." if rounds else "None is."

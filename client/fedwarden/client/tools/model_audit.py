@@ -5,10 +5,13 @@ from pathlib import Path
 
 import torch
 
+from fedwarden.client.defence import profiles
+from fedwarden.client.defence.context import AuditContext
 from fedwarden.client.defence.findings import Finding
-from fedwarden.client.learner import detector, inspect, seeded
 from fedwarden.client.protocol.interfaces import Reference
 from fedwarden.client.training import loading
+from fedwarden.client.training.preparation import prepare
+from fedwarden.client.training.seeds import seeded
 from fedwarden.common.config.settings import Defence
 from fedwarden.common.errors import SetupError
 
@@ -23,18 +26,17 @@ def audit(
 ) -> Finding:
     """Audit `model` on the task's data. `references` are earlier, trusted models, newest first."""
     if not defence.audits:
-        raise SetupError("choose the default or the paper profile")
-    adapter, context = inspect(loading.build(make_task, name, seed=0), defence, device)
-    assert context
-    suspect = loading.read_weights(model, adapter)
+        raise SetupError(f"choose the {' or the '.join(profiles.DETECTORS)} profile")
+    context = AuditContext(prepare(loading.build(make_task, name, seed=0), device))
+    detector = profiles.detector(defence, context.adapter.layout)
+    suspect = loading.read_weights(model, context.adapter)
     earlier = [
-        Reference(len(references) - index, loading.read_weights(path, adapter), audited=True)
+        Reference(len(references) - index, loading.read_weights(path, context.adapter), True)
         for index, path in enumerate(references)
     ]
     with seeded(device, suspect.digest):
-        finding = detector(defence).audit(context, suspect, earlier)
-    # Comparing labels with each other can convict a model, but misses too much to clear one.
-    if finding.verdict == "clean" and not earlier and defence.profile == "default":
+        finding = detector.audit(context, suspect, earlier)
+    if finding.verdict == "clean" and detector.needs_reference and not earlier:
         reason = "no label stands out, but only a --reference from earlier in the run can clear it"
         return finding.model_copy(update={"verdict": "inconclusive", "reason": reason})
     return finding

@@ -5,9 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-import traceback
-from collections.abc import Callable, Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Sized
 from pathlib import Path
 
 import safetensors.torch
@@ -17,29 +15,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.training.adapter import ModelAdapter
 from fedwarden.client.training.task import Task
+from fedwarden.client.training.user_code import users_code
 from fedwarden.common.errors import SetupError
 
 MakeTask = Callable[[str], Task]
-
-
-def describe_failure(error: Exception) -> str:
-    """An exception from a user's code, and the last line of theirs that it passed through."""
-    frames = traceback.extract_tb(error.__traceback__)
-    libraries = ("site-packages", "<frozen", "/importlib/", str(Path(__file__).parent))
-    own = [frame for frame in frames if not any(part in frame.filename for part in libraries)]
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}"
-
-
-@contextmanager
-def users_code(action: str) -> Iterator[None]:
-    """Turn a failure in a user's code into an error that says what was being done."""
-    try:
-        yield
-    except SetupError:
-        raise
-    except Exception as error:
-        raise SetupError(f"{action} failed: {describe_failure(error)}") from error
 
 
 def find(spec: str, default: str = "make_task") -> MakeTask:

@@ -9,18 +9,10 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, Dataset
 
+from fedwarden.client.training.classification import CrossEntropy
 from fedwarden.common.config.settings import Training
-from fedwarden.common.errors import SetupError
 
-
-def pick_device(name: str) -> torch.device:
-    """The device called `name`; "auto" is CUDA when present."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        return (torch.ones(1, device=name) + 1).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise SetupError(f"cannot use device {name!r}: {error}. Try --device cpu.") from None
+Loss = Callable[[Any], torch.Tensor]  # From a batch, as a DataLoader gives it, to a scalar.
 
 
 @contextmanager
@@ -41,40 +33,25 @@ def proximal(model: nn.Module, mu: float) -> Iterator[None]:
         yield
 
 
-def fit(
-    model: nn.Module,
-    data: Dataset[Any],
-    settings: Training,
-    *,
-    penalty: Callable[[], torch.Tensor] | None = None,
-    after_step: Callable[[], None] | None = None,
-) -> None:
-    """Train `model` in place, on the device that it is on.
-
-    Args:
-        penalty: Added to each batch's loss.
-        after_step: Called after each optimiser step.
-    """
+def fit(model: nn.Module, data: Dataset[Any], settings: Training, loss: Loss | None = None) -> None:
+    """Train `model` in place, on the device that it is on. The default loss is cross-entropy."""
     size = len(data)  # type: ignore[arg-type]
     # BatchNorm cannot train on a last batch of one.
-    lone = size > 1 and size % settings.batch_size == 1
-    loader = DataLoader(data, settings.batch_size, shuffle=True, drop_last=lone)
-    batches = (batch for _ in range(settings.epochs) for batch in loader)
-    descend(model, batches, settings, penalty=penalty, after_step=after_step)
+    ends_with_one = size > 1 and size % settings.batch_size == 1
+    loader = DataLoader(data, settings.batch_size, shuffle=True, drop_last=ends_with_one)
+    descend(model, (batch for _ in range(settings.epochs) for batch in loader), settings, loss)
 
 
 def descend(
     model: nn.Module,
-    batches: Iterable[tuple[torch.Tensor, torch.Tensor]],
+    batches: Iterable[Any],
     settings: Training,
-    *,
-    penalty: Callable[[], torch.Tensor] | None = None,
-    after_step: Callable[[], None] | None = None,
+    loss: Loss | None = None,
     max_norm: float | None = None,
 ) -> None:
-    """Take one SGD step on each batch, clipping the gradient to `max_norm` if there is one."""
+    """Run SGD over the batches, clipping each gradient to `max_norm` if there is one."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    device = parameters[0].device
+    device, loss = parameters[0].device, loss or CrossEntropy(model)
     optimiser = torch.optim.SGD(
         parameters,
         settings.learning_rate,
@@ -83,14 +60,11 @@ def descend(
         foreach=True,
     )
     model.train()
-    for inputs, labels in batches:
+    for batch in batches:
         with torch.autocast(device.type, torch.bfloat16, settings.precision == "bfloat16"):
-            outputs = model(inputs.to(device, non_blocking=True))
-            loss = nn.functional.cross_entropy(outputs, labels.to(device, torch.long).flatten())
+            value = loss(batch)
         optimiser.zero_grad()
-        (loss + penalty() if penalty else loss).backward()
+        value.backward()
         if max_norm:
             nn.utils.clip_grad_norm_(parameters, max_norm)
         optimiser.step()
-        if after_step:
-            after_step()

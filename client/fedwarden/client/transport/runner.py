@@ -10,19 +10,19 @@ from fedwarden.client.protocol.machine import Client
 from fedwarden.client.transport.link import Link, LinkError
 from fedwarden.common.config.charter import Address, Charter
 from fedwarden.common.errors import FedwardenError, HaltedError, UnreachableError
-from fedwarden.common.ledger import summary
+from fedwarden.common.ledger import wording
 from fedwarden.common.ledger.chain import Chain
 from fedwarden.common.membership import tls
 from fedwarden.common.membership.identity import Identity
 from fedwarden.common.membership.kit import Kit
 from fedwarden.common.monitoring.monitor import Monitor, Observer
-from fedwarden.common.protocol.effects import Effects, SendUp
+from fedwarden.common.protocol.effects import Effects, SendUp, Store, apply_effects
 from fedwarden.common.storage import disk
 from fedwarden.proto.v1 import federation_pb2 as wire
 
 log = logging.getLogger("fedwarden")
 Machine = Callable[[Identity, Chain, Mapping[str, bytes], Learner], Client]
-FIRST_RETRY, LONGEST_RETRY = 0.1, 5.0
+FIRST_RETRY, LONGEST_RETRY = 0.1, 5.0  # Seconds between tries, which double each time.
 STEADY_SECONDS = 5  # A session that lasts this long resets the back-off.
 
 
@@ -51,15 +51,17 @@ def run(
         Monitor(kit.state, chain := kit.chain(), observers) as monitor,
     ):
         client = machine(identity, chain, store.blobs, learner)
-        list(disk.perform(client.recover(), store))
+        list(apply_effects(client.recover(), store))
         _Sessions(kit, client, store, monitor, wait).run(address)
-    if reason := client.history.halt_reason:
+    if reason := wording.halt_reason(client.history):
         raise HaltedError(f"the run halted: {reason}")
     if not client.complete:
         raise UnreachableError(
             "the run finished, but no other member passed on the final model; copy the "
             "state/vault/model-* files from another client's kit"
         )
+    if caveat := wording.caveat(client.history, client.history.model):
+        log.warning("%s", caveat)
     log.info("run finished; `fedwarden export %s model.safetensors` writes the model", kit.path)
 
 
@@ -67,7 +69,7 @@ class _Sessions:
     """Opens one session after another, backing off while the coordinator is away."""
 
     def __init__(
-        self, kit: Kit, client: Client, store: disk.Store, monitor: Monitor, wait: float
+        self, kit: Kit, client: Client, store: Store, monitor: Monitor, wait: float
     ) -> None:
         self._kit, self._client, self._store, self._monitor = kit, client, store, monitor
         self._patience, self._retry, self._complaint = wait, FIRST_RETRY, ""
@@ -107,7 +109,7 @@ class _Sessions:
 
     def _session(self, link: Link) -> None:
         def perform(effects: Effects) -> None:
-            for send in disk.perform(effects, self._store):
+            for send in apply_effects(effects, self._store):
                 assert isinstance(send, SendUp)
                 link.send(send.message)
             self._monitor.follow()
@@ -135,7 +137,7 @@ class _Sessions:
         notice.members[:] = [name for name in self._charter.roster if name in notice.members]
         self._monitor.waiting(notice)
         if notice.notable:
-            log.info("%s", summary.awaited(notice))
+            log.info("%s", wording.awaited(notice))
         elif notice.phase == "admission" and not self._told_of_admission:
             self._told_of_admission = True
             log.info("waiting for the members to certify the charter that admits this client")

@@ -20,7 +20,7 @@ from fedwarden.common.config.settings import (
     Training,
 )
 
-MAX_MEMBERS = 127
+MAX_MEMBERS = 127  # The secure sum has room for this many members' noise and rounding.
 RESERVED_NAMES = ("admin", "coordinator", "federation.toml", "bulletin.toml")
 
 

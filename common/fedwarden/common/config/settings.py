@@ -3,14 +3,24 @@
 import unicodedata
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from fedwarden.common.config.policies import POLICIES, Policy, profile_names
 
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Guard = Literal["size", "peaks", "collusion"]
-Profile = Literal["default", "paper", "off"]
+
+
+def _known_profile(name: str) -> str:
+    if name not in POLICIES:
+        raise ValueError(f"the profile should be {profile_names()}")
+    return name
+
+
+Profile = Annotated[str, AfterValidator(_known_profile)]
 
 
 class Table(BaseModel):
@@ -51,11 +61,16 @@ class Images(Table):
     model: str = ""
     labels: tuple[str, ...] = ()
     size: Annotated[int, Field(ge=8, le=2048)] = 64
+    window: tuple[
+        float, ...
+    ] = ()  # The levels of a 16-bit or float image that are black and white.
 
     @model_validator(mode="after")
     def _labelled(self) -> Self:
         if self.model and len({fold(label) for label in self.labels}) < max(2, len(self.labels)):
             raise ValueError("a model needs two or more different labels, as in --labels cat,dog")
+        if self.window and not (len(self.window) == 2 and self.window[0] < self.window[1]):
+            raise ValueError("window must be a low and a high level, as in [0, 4095]")
         return self
 
 
@@ -112,5 +127,9 @@ class Defence(Table):
     paper: Paper = Paper()
 
     @property
+    def policy(self) -> Policy:
+        return POLICIES[self.profile]
+
+    @property
     def audits(self) -> bool:
-        return self.audit and self.profile != "off"
+        return self.audit and self.policy.checks

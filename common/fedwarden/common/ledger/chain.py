@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 from fedwarden.common.config.charter import Charter
 from fedwarden.common.errors import HaltedError, PeerError, StorageError
-from fedwarden.common.ledger import amendments, summary
-from fedwarden.common.ledger.decisions import FORMAT
+from fedwarden.common.ledger import amendments, rules, summary
 from fedwarden.common.ledger.history import History
 from fedwarden.common.ledger.statements import parse, verify_all
 from fedwarden.proto.v1 import ledger_pb2 as pb
@@ -79,10 +78,7 @@ class Chain:
 
 def _endorsers(certificate: pb.Certificate, history: History) -> set[str]:
     entry = parse(pb.Entry, certificate.entry)
-    if entry.format != FORMAT:
-        raise PeerError(
-            f"an entry has format {entry.format}, which needs another fedwarden release"
-        )
+    rules.following(history.rules, entry.format)
     if (entry.height, entry.parent) != (history.height, history.head):
         raise PeerError("an entry does not follow the one before it")
     if entry.HasField("amendment"):  # No majority can change the charter without the admin.

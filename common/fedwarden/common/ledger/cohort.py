@@ -9,9 +9,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from fedwarden.common.errors import PeerError
 from fedwarden.common.ledger.history import History
 from fedwarden.common.ledger.statements import Verified
+from fedwarden.common.limits import MAX_SAMPLES
 from fedwarden.common.secure_sum.masks import agree
-
-MAX_SAMPLES = 10**10
 
 
 def nonce_hash(nonce: bytes) -> bytes:

@@ -1,102 +1,76 @@
 """What a ledger means: the state of the run, and the step that comes next.
 
-A run is a sequence of steps, and each step ends in exactly one certified entry. Every party folds
-the same entries into the same `History`, so the coordinator never tells a client what to do. It
-only says that the next step has begun.
+Every party replays the same entries into the same `History`, so the coordinator never tells a
+client what to do. It only says that the next step has begun.
 """
 
 import hashlib
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from enum import Enum
-from typing import Literal
+from enum import Enum, auto
 
 from fedwarden.common.config.charter import Charter
+from fedwarden.common.ledger import rules
+from fedwarden.common.ledger.incidents import Failure, Incident, IncidentLog
+from fedwarden.common.ledger.retention import CertifiedModel, Lineage
+from fedwarden.common.ledger.steps import Step
 from fedwarden.common.ledger.tracing import Tracing
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
-RECENT_MODELS = 4
-MAX_SPLICES = 2
-MAX_UNLEARNINGS = 2
+START_ATTEMPTS = 2  # With each site's model as built, and then with the generator seeded again.
 
 
-class Step(Enum):
-    KEY = "key"
-    START = "start"
-    ROUND = "round"
-    AUDIT = "audit"
-    REMEDY = "remedy"
-    UNLEARN = "unlearn"
-    CONFIRM = "confirm"
-    FINISHED = "finished"
-    HALTED = "halted"
+class Halt(Enum):
+    """Why a run cannot go on under its present charter."""
 
-
-@dataclass(frozen=True)
-class CertifiedModel:
-    """A certified model, and the round that produced it."""
-
-    round: int
-    digest: bytes
-    audited: bool = False
-
-
-@dataclass
-class Incident:
-    """One suspect model, from the first doubt to the outcome.
-
-    Attributes:
-        stage: The step that the open incident is waiting for.
-        splice: The splice under audit, or the last one tried.
-        unlearned: The digest of the unlearned model under audit.
-        entries: The ledger heights of all its entries.
-        audits: Those of its audits, the suspect's first.
-        clean_round: The last round that is believed to precede the backdoor.
-    """
-
-    round: int
-    cause: Literal["alarm", "audit", "ruined"]
-    suspect: bytes
-    stage: Step = Step.AUDIT
-    labels: tuple[int, ...] = ()
-    outcome: Literal["cleared", "repaired", "rolled_back"] | None = None
-    splice: pb.Splice | None = None
-    failed_splices: list[pb.Splice] = field(default_factory=list)
-    unlearned: bytes = b""
-    unlearnings: int = 0
-    entries: list[int] = field(default_factory=list)
-    audits: list[int] = field(default_factory=list)
-    clean_round: int | None = None
+    DIFFERENT_STARTING_MODELS = auto()
+    TOO_MANY_FAILURES = auto()
+    NO_TRAINED_MODEL = auto()
 
 
 class History:
-    """The fold of a ledger's entries. `apply` trusts them; `chain` decides which get here."""
+    """A ledger's entries, replayed. `apply` trusts them; `Chain` decides which get here.
+
+    Attributes:
+        height, head: The number of entries, and the hash of the last.
+        rules: Those that the last entry was certified under.
+        round: Rounds that are over, whatever became of their model.
+        attempt: Void entries since the last step that got anywhere.
+        key: The group secret's hash; empty while a new one is due.
+        previous_charter: The one that the last amendment replaced.
+    """
 
     def __init__(self, charter: Charter, charter_digest: bytes) -> None:
-        self.charter = charter
-        self.height = 0
-        self.head = charter_digest
-        self.round = 0  # Rounds that are over, whatever became of their model.
-        self.attempt = 0  # Void entries since the last step that got anywhere.
-        self.key = b""  # The group secret's hash; empty while a new one is due.
-        self.keys_dealt = 0
+        self.charter = self.previous_charter = charter
+        self.height, self.head, self.rules = 0, charter_digest, rules.FIRST
+        self.round = self.attempt = 0
+        self.key, self.keys_dealt = b"", 0
         self.start: pb.Start | None = None
-        self.marks: list[CertifiedModel] = []  # Oldest first. The last is the working model.
-        self.cohorts: dict[int, tuple[str, ...]] = {}  # Whose updates each round summed.
-        self.incidents: list[Incident] = []
-        self.failures: list[str] = []  # What went wrong since the last accepted round.
-        self.changes: list[str] = []  # What the last amendment did.
-        self.tracing = Tracing(charter)
+        self.lineage, self.tracing = Lineage(), Tracing(charter)
+        self._log = IncidentLog(self.lineage, self.tracing)
         self._last_audit = 0
 
     @property
+    def started(self) -> pb.Start:
+        """The start entry, for a step that can only come after it."""
+        assert self.start
+        return self.start
+
+    @property
     def model(self) -> CertifiedModel:
-        return self.marks[-1]
+        """The working model. There is one once the start is certified."""
+        return self.lineage.working
+
+    @property
+    def incidents(self) -> list[Incident]:
+        return self._log.incidents
+
+    @property
+    def failures(self) -> list[Failure]:
+        return self._log.failures
 
     @property
     def incident(self) -> Incident | None:
         """The incident that is still open."""
-        return self.incidents[-1] if self.incidents and not self.incidents[-1].outcome else None
+        return self._log.open
 
     @property
     def open_incident(self) -> Incident:
@@ -105,38 +79,38 @@ class History:
 
     @property
     def step(self) -> Step:
-        if self.halt_reason:
+        if self.halt:
             return Step.HALTED
-        if self.marks and not self.incident and self._all_rounds_done and not self._audit_due:
+        if self.start and not self.incident and self.all_rounds_done and not self._audit_due:
             return Step.FINISHED
         if not self.key:
             return Step.KEY
-        if not self.marks:
+        if not self.start:
             return Step.START
         if self.incident:
             return self.incident.stage
         return Step.AUDIT if self._audit_due else Step.ROUND
 
     @property
-    def halt_reason(self) -> str | None:
-        if self.key and not self.marks and self.attempt > 1:
-            return (
-                "no majority of clients built the same starting model. The models differ in their "
-                "layers or their loaded weights: give every client the same model code and files"
-            )
+    def halt(self) -> Halt | None:
+        if self.key and not self.start and self.attempt >= START_ATTEMPTS:
+            return Halt.DIFFERENT_STARTING_MODELS
         if self.incident:
             return None
-        causes = "; ".join(dict.fromkeys(self.failures))
         if len(self.failures) >= self.charter.run.max_failures:
-            return f"{len(self.failures)} rounds failed in a row: {causes}"
-        if self._all_rounds_done and self.model.round == 0:
-            return f"no trained model passed the checks: {causes}"
+            return Halt.TOO_MANY_FAILURES
+        if self.all_rounds_done and self.model.round == 0:
+            return Halt.NO_TRAINED_MODEL
         return None
 
     @property
     def ended(self) -> bool:
         """Only a new charter can follow."""
         return self.step in (Step.FINISHED, Step.HALTED)
+
+    @property
+    def all_rounds_done(self) -> bool:
+        return self.round >= self.charter.run.rounds
 
     @property
     def screened(self) -> bool:
@@ -147,6 +121,7 @@ class History:
 
     @property
     def dealer(self) -> str:
+        """Who deals the next group secret. The turn passes on after each deal and each failure."""
         members = self.charter.members
         return members[(self.keys_dealt + self.attempt) % len(members)].name
 
@@ -156,44 +131,42 @@ class History:
 
     @property
     def subject(self) -> bytes:
-        """The model that the next step starts from or examines."""
-        return self.incident.suspect if self.incident else self.model.digest
+        """The digest of the model that the next step starts from or examines."""
+        return (self.incident.suspect if self.incident else self.model).digest
 
     @property
     def references(self) -> list[CertifiedModel]:
         """Earlier models to compare the subject with, newest first."""
         subject_round = self.incident.round if self.incident else self.model.round
-        return [mark for mark in reversed(self.marks) if mark.round < subject_round]
+        return [model for model in reversed(self.lineage.models) if model.round < subject_round]
 
     @property
     def needed(self) -> list[bytes]:
-        """Every model that a client must hold, the most urgent first."""
-        if not self.marks:
-            return []
-        incident = [self.incident.suspect, self.incident.unlearned] if self.incident else []
-        digests = [*incident, *(mark.digest for mark in reversed(self.marks))]
+        """The digest of every model that a client must hold, the most urgent first."""
+        incident = [self.subject, self.incident.unlearned] if self.incident else []
+        digests = [*incident, *(model.digest for model in reversed(self.lineage.models))]
         return list(dict.fromkeys(filter(None, digests)))
 
     def apply(self, serialised: bytes) -> pb.Entry:
-        """Advance by one certified entry."""
+        """Advance by one certified entry, under the rules that it names."""
         entry, step = pb.Entry.FromString(serialised), self.step
+        self.rules = rules.following(self.rules, entry.format)
         was_open, known = self.incident, len(self.incidents)
         match entry.WhichOneof("outcome"):
             case "key":
                 self.key, self.keys_dealt = entry.key.commitment, self.keys_dealt + 1
             case "start":
-                self.start, self.marks = (
-                    entry.start,
-                    [CertifiedModel(0, entry.start.model, audited=True)],
-                )
+                self.start = entry.start
+                self.lineage.adopt(CertifiedModel(0, entry.start.model, audited=True))
             case "round":
                 self._end_round(entry.round, step)
             case "audit" if step is Step.CONFIRM:
-                self._confirm(entry.audit)
+                self._log.after_confirmation(entry, self.rules)
             case "audit":
-                self._audit(entry.audit)
+                self._last_audit = self.round
+                self._log.after_audit(entry, self.round, self.rules)
             case "remedy":
-                self._remedy(entry.remedy)
+                self._log.after_remedy(entry.remedy, self.rules)
             case "void":
                 self._void(entry.void, step)
             case "amendment":
@@ -205,100 +178,34 @@ class History:
         return entry
 
     @property
-    def _all_rounds_done(self) -> bool:
-        return self.round >= self.charter.run.rounds
-
-    @property
     def _audit_due(self) -> bool:
         defence = self.charter.defence
-        if not defence.audits or self.model.audited:
+        if not defence.audits or self.model.audited or self.model.undecided:
             return False
-        every = defence.audit_every if defence.profile == "default" else 0
-        return self._all_rounds_done or 0 < every <= self.round - self._last_audit
+        every = defence.audit_every if defence.policy.scheduled_audits else 0
+        return self.all_rounds_done or 0 < every <= self.round - self._last_audit
 
     def _amend(self, charter: Charter) -> None:
         # Whoever leaves knows the old secret, and whoever joins must not open earlier sums.
         if set(charter.members) != set(self.charter.members):
             self.key = b""
-        self.changes, self.charter = charter.changes_from(self.charter), charter
+        self.previous_charter, self.charter = self.charter, charter
         self.tracing.follow(charter)
         self.failures.clear()
+        if self.start:  # With another roster or other settings, an audit may reach a majority.
+            self.lineage.set_undecided(False)
 
     def _end_round(self, outcome: pb.RoundOutcome, step: Step) -> None:
         if outcome.rekey:
             self.key = b""
         if step is Step.UNLEARN:
-            incident = self.open_incident
-            if outcome.verdict == pb.RUINED:
-                incident.stage = Step.REMEDY
-            else:
-                incident.stage, incident.unlearned = Step.CONFIRM, outcome.model
+            self._log.after_unlearning(outcome)
             return
         self.round += 1
-        self.cohorts[self.round] = tuple(n for n in outcome.cohort if n not in outcome.left_out)
-        if outcome.verdict == pb.CLEAN:
-            self._adopt(CertifiedModel(self.round, outcome.model))
-            self.failures.clear()
-            return
-        ruined = outcome.verdict == pb.RUINED
-        self.incidents.append(Incident(self.round, "ruined" if ruined else "alarm", outcome.model))
-        if ruined or not self.charter.defence.audits:
-            self._suspect(self.model.round, "was ruined" if ruined else "raised an alarm")
-            self._roll_back(self.model.round)
-
-    def _audit(self, audit: pb.Audit) -> None:
-        self._last_audit = self.round
-        if not self.incident:
-            if audit.verdict == pb.CLEAN:
-                self._adopt(CertifiedModel(self.model.round, audit.model, audited=True))
-                return
-            self.incidents.append(Incident(self.round, "audit", self.marks.pop().digest))
-        incident = self.open_incident
-        incident.audits.append(self.height)
-        if audit.verdict == pb.CLEAN:
-            self._adopt(CertifiedModel(incident.round, audit.model, audited=True))
-            incident.outcome = "cleared"
-            self.failures.clear()
-        elif audit.verdict == pb.BACKDOOR:
-            incident.labels, incident.stage = tuple(audit.labels), Step.REMEDY
-        elif audit.verdict == pb.RUINED:
-            self._suspect(self.model.round, "was ruined")
-            self._roll_back(self.model.round)
-        else:
-            self.failures.append(
-                f"the audit of round {incident.round} reached no majority (the "
-                "clients' logs say why)"
-            )
-            self._roll_back(self._last_audited)
-
-    def _remedy(self, remedy: pb.Remedy) -> None:
-        incident, base = self.open_incident, remedy.splice.base
-        if incident.clean_round is None:
-            self._suspect(base, "held a backdoor")
-        if remedy.unlearn:
-            incident.stage, incident.unlearnings = Step.UNLEARN, incident.unlearnings + 1
-        elif remedy.splice.cut:
-            incident.stage, incident.splice = Step.CONFIRM, remedy.splice
-        else:
-            self._roll_back(base if remedy.HasField("splice") else self._last_audited)
-
-    def _confirm(self, audit: pb.Audit) -> None:
-        incident = self.open_incident
-        incident.audits.append(self.height)
-        if audit.verdict == pb.CLEAN:
-            self._forget_after(
-                incident.splice.base if incident.splice else incident.clean_round or 0
-            )
-            self._adopt(CertifiedModel(incident.round, audit.model, audited=True))
-            incident.outcome = "repaired"
-        elif incident.unlearned:
-            incident.stage, incident.unlearned = Step.REMEDY, b""
-        else:
-            assert incident.splice
-            incident.failed_splices.append(incident.splice)
-            incident.stage = Step.REMEDY
-            if len(incident.failed_splices) >= MAX_SPLICES:
-                self._roll_back(incident.splice.base)
+        summed = tuple(name for name in outcome.cohort if name not in outcome.left_out)
+        self.lineage.cohorts[self.round] = summed
+        model = CertifiedModel(self.round, outcome.model)
+        self._log.after_scan(model, outcome, audits=self.charter.defence.audits)
 
     def _void(self, void: pb.Void, step: Step) -> None:
         if void.rekey:
@@ -309,47 +216,6 @@ class History:
         if void.suspected:
             self.tracing.suspect([tuple(void.suspected)], self.round)
         if step is Step.UNLEARN:
-            self.open_incident.stage = Step.REMEDY
-        elif void.suspected:
-            cohort = _names(void.suspected)
-            self.failures.append(f"the sum of {cohort} in round {self.round + 1} was unreadable")
-        elif void.absent:
-            self.failures.append(f"round {self.round + 1} got no update from {_names(void.absent)}")
+            self._log.after_unlearning(None)
         else:
-            self.failures.append(f"the reports on round {self.round + 1} did not agree")
-
-    def _suspect(self, clean_round: int, what: str) -> None:
-        """Put every cohort that built the suspect model since `clean_round` under suspicion."""
-        incident = self.open_incident
-        incident.clean_round = clean_round
-        rounds = range(clean_round + 1, incident.round + 1)
-        self.tracing.suspect([self.cohorts[n] for n in rounds if n in self.cohorts], self.round)
-        cohort = _names(self.cohorts.get(incident.round, ()))
-        self.failures.append(f"round {incident.round} of {cohort} {what}")
-
-    @property
-    def _last_audited(self) -> int:
-        return max(mark.round for mark in self.marks if mark.audited)
-
-    def _roll_back(self, round_number: int) -> None:
-        self._forget_after(round_number)
-        self.open_incident.outcome = "rolled_back"
-
-    def _forget_after(self, round_number: int) -> None:
-        """Drop later models, which may be tainted, and cohorts whose work has gone with them."""
-        self.marks = [mark for mark in self.marks if mark.round <= round_number]
-        self.cohorts = {n: cohort for n, cohort in self.cohorts.items() if n <= round_number}
-
-    def _adopt(self, mark: CertifiedModel) -> None:
-        """Make `mark` the working model, and thin the older ones to exponential spacing."""
-        marks = [old for old in self.marks if old.round < mark.round] + [mark]
-        kept = set(marks[-RECENT_MODELS:]) | {marks[0]}
-        for group in (marks[1:], [old for old in marks[1:] if old.audited]):
-            # The oldest of each band of ages 1, 2-3, 4-7, ... survives to enter the next band.
-            kept |= set({(mark.round - m.round).bit_length(): m for m in reversed(group)}.values())
-        kept.add(max((old for old in marks if old.audited), key=lambda old: old.round))
-        self.marks = [old for old in marks if old in kept]
-
-
-def _names(members: Iterable[str]) -> str:
-    return ", ".join(members)
+            self._log.after_void(void, self.round + 1)

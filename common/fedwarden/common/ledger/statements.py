@@ -9,12 +9,12 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from google.protobuf.message import DecodeError, Message
 
 from fedwarden.common.errors import PeerError
+from fedwarden.common.ledger import rules
 from fedwarden.common.ledger.history import History
+from fedwarden.common.limits import MAX_STATEMENT_BYTES
 from fedwarden.common.membership.identity import Identity
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
-# A full roster's statements must fit one gRPC message, or a member could block every entry.
-MAX_STATEMENT_BYTES = 24_000
 _DOMAIN = b"fedwarden statement\0"
 Parsed = TypeVar("Parsed", bound=Message)
 
@@ -44,7 +44,10 @@ def parse(kind: type[Parsed], data: bytes) -> Parsed:
 
 def sign(identity: Identity, history: History, **kind: Any) -> pb.Signed:
     """Sign one statement, such as `scan=pb.Scan(...)`, for the step that `history` is at."""
-    body = pb.Statement(signer=identity.name, **_binding(history), **kind).SerializeToString()
+    says = pb.Statement(
+        signer=identity.name, rules=rules.CURRENT.version, **_place(history), **kind
+    )
+    body = says.SerializeToString()
     return pb.Signed(body=body, signature=identity.signing_key.sign(_DOMAIN + body))
 
 
@@ -62,7 +65,7 @@ def verify(signed: pb.Signed, history: History) -> Verified:
     except InvalidSignature:
         raise PeerError(f"a statement in the name of {member.name} has a bad signature") from None
     # Without this, a vote could be replayed in another round, attempt or federation.
-    for field, value in _binding(history).items():
+    for field, value in _place(history).items():
         if getattr(says, field) != value:
             raise PeerError(f"a statement by {member.name} was made for another step or run")
     return Verified(signed, says)
@@ -78,7 +81,8 @@ def verify_all(statements: Iterable[pb.Signed], history: History) -> list[Verifi
     return list(verified.values())
 
 
-def _binding(history: History) -> dict[str, Any]:
+def _place(history: History) -> dict[str, Any]:
+    """The fields that tie a statement to one step of one run."""
     return {
         "federation": history.charter.federation,
         "charter_version": history.charter.version,

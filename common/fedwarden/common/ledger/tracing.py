@@ -13,7 +13,7 @@ from fractions import Fraction
 
 from fedwarden.common.config.charter import Charter
 
-MAX_DOUBLINGS = 20
+MAX_DOUBLINGS = 20  # A sit-out of a million rounds is for good.
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Rota:
     rounds: range
     turn: int
 
-    def benched(self, round_number: int) -> Sequence[str]:
+    def sitting_out(self, round_number: int) -> Sequence[str]:
         if round_number not in self.rounds:
             return ()
         return self.groups[self.rounds.index(round_number) // self.turn % len(self.groups)]
@@ -71,11 +71,11 @@ class Tracing:
         elif size := min(-(-len(top) // 2), len(self.scores) - self._charter.run.min_cohort):
             groups = [top[start : start + size] for start in range(0, len(top), size)]
             rounds = range(round_number + 1, round_number + 1 + length * len(groups))
-            # A turn lasts as long as this attack took, or the next could not show within it.
+            # A turn lasts as long as this attack took, so that a repeat can show within one turn.
             self._rota = Rota(groups, rounds, turn=len(cohorts))
 
     def sit_out(self, absent: Iterable[str], round_number: int) -> None:
-        """AuditContext members who voided a round, for twice as long each time."""
+        """Leave out members who voided a round, for twice as long each time."""
         for name in absent:
             self._absent.pop(name, None)
             self._absent[name] = round_number + 2 ** min(self._voids[name], MAX_DOUBLINGS)
@@ -85,16 +85,16 @@ class Tracing:
         """Who may join the cohort of an attempt."""
         run = self._charter.run
         absent = [name for name, last in self._absent.items() if round_number <= last]
-        benched = {name for name, last in self._singled_out.items() if round_number <= last}
-        benched.update(self._rota.benched(round_number) if self._rota else ())
-        benched &= self.scores.keys()
+        sitting_out = {name for name, last in self._singled_out.items() if round_number <= last}
+        sitting_out.update(self._rota.sitting_out(round_number) if self._rota else ())
+        sitting_out &= self.scores.keys()
         order = self._shuffled(self.scores, round_number, attempt)
-        free = [name for name in order if name not in benched and name not in absent]
-        if len(benched) == 1 and not run.cohort and len(free) > run.min_cohort:
+        free = [name for name in order if name not in sitting_out and name not in absent]
+        if len(sitting_out) == 1 and not run.cohort and len(free) > run.min_cohort:
             # Cohorts that differ by one member would show that member's update. The companion
             # is the least suspect, so that the next incident still tells the suspects apart.
             free.remove(min(free, key=self.scores.__getitem__))
-        spare = sorted(benched.difference(absent), key=lambda n: (self.scores[n], n)) + absent
+        spare = sorted(sitting_out.difference(absent), key=lambda n: (self.scores[n], n)) + absent
         chosen = set((free + spare)[: max(run.min_cohort, min(run.cohort or len(free), len(free)))])
         return tuple(name for name in self.scores if name in chosen)
 

@@ -22,8 +22,8 @@ class Identity:
     signing_key: Ed25519PrivateKey
     sealing_key: X25519PrivateKey
 
-    def nonce(self, occasion: str) -> bytes:
-        """A secret that nobody else can predict, and that is the same after a restart."""
+    def secret(self, occasion: str) -> bytes:
+        """Bytes that nobody else can predict, and that are the same after a restart."""
         return derive(self.sealing_key.private_bytes_raw(), 32, b"nonce", occasion.encode())
 
     def unseal(self, sealed: bytes, purpose: bytes) -> bytes:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from fedwarden.common.errors import StorageError
-from fedwarden.common.ledger import summary
+from fedwarden.common.ledger import summary, tallies
 from fedwarden.common.ledger.chain import Chain
-from fedwarden.common.ledger.history import History, Step
+from fedwarden.common.ledger.history import History
+from fedwarden.common.ledger.steps import Step
 from fedwarden.common.monitoring import progress
 from fedwarden.common.storage.files import write_private
 from fedwarden.proto.v1 import federation_pb2 as wire
@@ -73,7 +74,7 @@ class Monitor:
 
 
 def _row(record: summary.Record) -> Row:
-    outcome, pooled = record.entry.round, summary.metrics(record.entry)
+    outcome, pooled = record.entry.round, tallies.metrics(record.entry)
     return {
         "format": 1,
         "round": record.round,
@@ -81,5 +82,5 @@ def _row(record: summary.Record) -> Row:
         "loss": pooled and pooled.loss,
         "cohort": list(outcome.cohort),
         "left_out": list(outcome.left_out),
-        "scan": summary.verdict_name(outcome.verdict),
+        "scan": tallies.verdict_name(outcome.verdict),
     }

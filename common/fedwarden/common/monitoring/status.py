@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from fedwarden.common.ledger import summary
+from fedwarden.common.ledger import summary, wording
 from fedwarden.common.membership.kit import Kit
 from fedwarden.common.monitoring import progress
 from fedwarden.common.storage import disk
@@ -32,19 +32,22 @@ def in_words(state: dict[str, Any]) -> str:
         f"{state['state'].replace('_', ' ')}: {state['round']} of {state['rounds']} rounds done"
     ]
     if state["waiting"] and state["waiting"]["phase"]:
-        lines.append(summary.awaited(wire.Waiting(**state["waiting"])))
+        lines.append(wording.awaited(wire.Waiting(**state["waiting"])))
     elif state["state"] == "running":
         lines.append("this party is stopped, or out of touch with the coordinator")
     lines += filter(None, [state["halt_reason"]])
     if state["charter_pending"]:
         lines.append("a newer charter takes effect once a majority is running and has certified it")
-    elif state["state"] == "finished" and not state["audited"]:
-        lines.append("the audit is off, so nobody has looked for a backdoor")
+    elif state["caveat"]:
+        lines.append(state["caveat"])
     for incident in state["incidents"]:
         labels = ", ".join(map(str, incident["labels"]))
         found = f"backdoor on label {labels}" if labels else "no backdoor named"
         outcome = (incident["outcome"] or "open").replace("_", " ")
         lines.append(f"incident in round {incident['round']}: {found}; {outcome}")
+    if state["set_aside"]:
+        rounds = ", ".join(map(str, state["set_aside"]))
+        lines.append(f"models set aside, which `fedwarden export --round` writes: round {rounds}")
     if state["suspects"]:
         tiers = groupby(state["suspects"], state["suspicion"].get)
         ranked = "; ".join(f"{', '.join(names)} ({score:.3g})" for score, names in tiers)

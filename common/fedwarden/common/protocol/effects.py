@@ -5,8 +5,9 @@ which is how a signature reaches the disk before it reaches the network.
 """
 
 import logging
-from collections.abc import Generator
+from collections.abc import Generator, Iterator, MutableMapping
 from dataclasses import dataclass
+from typing import Protocol
 
 from fedwarden.proto.v1 import federation_pb2 as wire
 
@@ -21,10 +22,10 @@ class Append:
 
 @dataclass(frozen=True)
 class Write:
-    """Store an item in the blob store that the machine reads.
+    """Put a blob in the blob store, which the machine reads.
 
     Attributes:
-        durable: False for an item that is never read after a restart.
+        durable: False for a blob that is never read after a restart.
     """
 
     name: str
@@ -34,7 +35,7 @@ class Write:
 
 @dataclass(frozen=True)
 class Delete:
-    """Remove an item from the blob store."""
+    """Remove a blob."""
 
     name: str
 
@@ -47,12 +48,14 @@ class Log:
 
 @dataclass(frozen=True)
 class SendUp:
+    """Send a message to the coordinator."""
+
     message: wire.Up
 
 
 @dataclass(frozen=True)
 class SendDown:
-    """Send a message. A large one is named instead, and read from the blob store as it leaves."""
+    """Send a message to members. A large one is the name of a blob, which is read as it leaves."""
 
     members: tuple[str, ...]
     message: wire.Down | str
@@ -67,3 +70,30 @@ class HangUp:
 
 Effect = Append | Write | Delete | Log | SendUp | SendDown | HangUp
 Effects = Generator[Effect, None, None]
+
+
+class Store(Protocol):
+    """Where a machine's writes go."""
+
+    @property
+    def blobs(self) -> MutableMapping[str, bytes]: ...
+
+    def append(self, height: int, certificate: bytes) -> None: ...
+
+    def write(self, name: str, content: bytes, durable: bool) -> None: ...
+
+
+def apply_effects(effects: Effects, store: Store) -> Iterator[SendUp | SendDown | HangUp]:
+    """Carry out the writes and logs among `effects`, in order, and pass on the messages."""
+    for effect in effects:
+        match effect:
+            case Append(height, certificate):
+                store.append(height, certificate)
+            case Write(name, content, durable):
+                store.write(name, content, durable)
+            case Delete(name):
+                del store.blobs[name]
+            case Log(text, level):
+                logging.getLogger("fedwarden").log(level, "%s", text)
+            case _:
+                yield effect

@@ -1,8 +1,7 @@
 """What both ends of a connection must agree on."""
 
 PROTOCOL = 2
-HEARTBEAT_SECONDS = 5
-PARCEL_BYTES = 1 << 20
+HEARTBEAT_SECONDS = 5  # How often the coordinator repeats whom it is waiting for.
 
 _BOTH = [
     ("grpc.keepalive_permit_without_calls", 1),
@@ -32,8 +31,3 @@ SERVER_OPTIONS = [
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 1 << 20),
 ]
-
-
-def max_parcels(values: int) -> int:
-    """For a checkpoint: its values, their momentum, and 1 GiB for the rest."""
-    return 8 * values // PARCEL_BYTES + 1024

@@ -12,13 +12,33 @@ from numpy.typing import ArrayLike
 
 from fedwarden.common.config.settings import Guard
 from fedwarden.common.screening import published
-from fedwarden.common.screening.result import Floats, Screened, UpdateMatrix, cosines
+from fedwarden.common.screening.result import (
+    MAD_TO_DEVIATION,
+    Floats,
+    Screened,
+    UpdateMatrix,
+    cosines,
+)
 
 THRESHOLD = 3.0  # Robust standard deviations.
 GUARDS: tuple[Guard, ...] = get_args(Guard)
 MAX_WEIGHT_RATIO = 4  # A claim to more data than this times the median excuses no larger update.
-USUAL_COHORT = 20
-PAIR_DISCOUNT = 1.5
+MIN_DATA_GAP = 0.1  # Sites closer than this in log size say nothing of how updates grow with data.
+# The remaining constants were fitted to updates recorded in the lab, and have no derivation.
+# The least spread that each score is credited with. Without these, honest updates that happen to
+# score almost alike would make an outlier of the slightest difference.
+ALIGNMENT_SPREAD, SIZE_SPREAD, PEAKS_SPREAD, SAME_WAY_SPREAD, TIE_SPREAD = (
+    0.01,
+    0.03,
+    0.2,
+    0.02,
+    0.01,
+)
+COORDINATE_SPREAD = 0.1  # Likewise for one coordinate, as a share of the mean over all.
+PAIR_DISCOUNT = 1.5  # Two alike updates count this many times less than three.
+# A larger cohort than this has more alike pairs and triples by chance. Their scores fall by these
+# powers of its size.
+USUAL_COHORT, PAIR_POWER, TRIPLE_POWER = 20, 0.1, 0.4
 
 
 def alignins(
@@ -32,7 +52,10 @@ def alignins(
 
     def scores(matrix: UpdateMatrix) -> list[Floats]:
         direction, signs = published.direction_alignment(matrix), published.sign_alignment(matrix)
-        return [np.abs(_outlying(direction, 0.01)), np.abs(_outlying(signs, 0.01))]
+        return [
+            np.abs(_outlying(direction, ALIGNMENT_SPREAD)),
+            np.abs(_outlying(signs, ALIGNMENT_SPREAD)),
+        ]
 
     return _screen(UpdateMatrix(updates, model, weights), scores, guards)
 
@@ -47,7 +70,7 @@ def scope(
     """Drop outliers in Scope's mean distance to the others, or in the `guards`."""
 
     def scores(matrix: UpdateMatrix) -> list[Floats]:
-        return [np.abs(_outlying(published.scope_distances(matrix).mean(1), 0.01))]
+        return [np.abs(_outlying(published.scope_distances(matrix).mean(1), ALIGNMENT_SPREAD))]
 
     return _screen(UpdateMatrix(updates, model, weights), scores, guards)
 
@@ -67,7 +90,9 @@ def _screen(
 def _outlying(values: Floats, least_spread: float) -> Floats:
     """Signed distances from the median in robust deviations, which attackers cannot inflate."""
     distances = values - np.median(values)
-    return np.asarray(distances / max(1.4826 * float(np.median(np.abs(distances))), least_spread))
+    return np.asarray(
+        distances / max(MAD_TO_DEVIATION * float(np.median(np.abs(distances))), least_spread)
+    )
 
 
 def _allowance(matrix: UpdateMatrix) -> Floats:
@@ -75,7 +100,7 @@ def _allowance(matrix: UpdateMatrix) -> Floats:
     limit = np.log(MAX_WEIGHT_RATIO)
     data = np.clip(np.log(matrix.weights / np.median(matrix.weights)), -limit, limit)
     runs, rises = (values[:, None] - values for values in (data, np.log(matrix.norms)))
-    apart = runs > 0.1
+    apart = runs > MIN_DATA_GAP
     power = np.clip(np.median(rises[apart] / runs[apart]), 0, 1) if apart.any() else 0
     return np.asarray(np.exp(power * data))
 
@@ -85,7 +110,7 @@ def _standardised(vectors: Floats) -> Floats:
     distances = vectors - _median(vectors)
     spread = _median(np.abs(distances))
     return np.asarray(
-        distances / (spread + max(0.1 * spread.mean(), 1e-6 * np.abs(vectors).mean()))
+        distances / (spread + max(COORDINATE_SPREAD * spread.mean(), 1e-6 * np.abs(vectors).mean()))
     )
 
 
@@ -95,14 +120,14 @@ def _median(vectors: Floats) -> Floats:
 
 
 def _size(matrix: UpdateMatrix) -> Floats:
-    """Learning a second task takes a longer step."""
-    return _outlying(np.log(matrix.norms / _allowance(matrix)), 0.03)
+    """Learning a second task takes a longer update."""
+    return _outlying(np.log(matrix.norms / _allowance(matrix)), SIZE_SPREAD)
 
 
 def _peaks(matrix: UpdateMatrix) -> Floats:
     """A trigger moves weights that the others leave alone."""
     squares = np.square(_standardised(matrix.updates / _allowance(matrix)[:, None]))
-    return _outlying(np.log(np.square(squares).mean(1) + 1e-12), 0.2)
+    return _outlying(np.log(np.square(squares).mean(1) + 1e-12), PEAKS_SPREAD)
 
 
 def _collusion(matrix: UpdateMatrix) -> Floats:
@@ -112,7 +137,8 @@ def _collusion(matrix: UpdateMatrix) -> Floats:
 
 def _same_way(departures: Floats) -> Floats:
     """Attackers with one aim depart from the others in one direction."""
-    return _outlying(np.sort(cosines(departures, departures))[:, -3:-1].mean(1), 0.02)
+    # The mean cosine with the two closest others. The last column is each update with itself.
+    return _outlying(np.sort(cosines(departures, departures))[:, -3:-1].mean(1), SAME_WAY_SPREAD)
 
 
 def _same_places(departures: Floats) -> Floats:
@@ -122,12 +148,13 @@ def _same_places(departures: Floats) -> Floats:
     sizes -= sizes.mean(1, keepdims=True)
     pairs = ~np.eye(len(sizes), dtype=bool)
     ties = np.zeros(pairs.shape)
-    ties[pairs] = np.maximum(_outlying(cosines(sizes, sizes)[pairs], 0.01), 0)
+    ties[pairs] = np.maximum(_outlying(cosines(sizes, sizes)[pairs], TIE_SPREAD), 0)
     # Two honest sites are often alike by chance. Three that are all alike seldom are.
     squares = ties**2
     triangles = (squares @ squares * squares).sum(1) ** (1 / 6)
-    # A larger cohort has more of both by chance.
     chance = min(1, USUAL_COHORT / len(sizes))
     return np.asarray(
-        np.maximum(triangles * chance**0.4, ties.max(1) / PAIR_DISCOUNT * chance**0.1)
+        np.maximum(
+            triangles * chance**TRIPLE_POWER, ties.max(1) / PAIR_DISCOUNT * chance**PAIR_POWER
+        )
     )

@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
+# For normal values, the standard deviation is this times the median absolute deviation.
+MAD_TO_DEVIATION = 1.4826
 
 
 @dataclass(frozen=True)

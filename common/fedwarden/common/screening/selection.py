@@ -35,7 +35,7 @@ def select(
     A rule's result needs only `kept`. Without `scores`, the smallest updates top the set up.
     """
     result, norms = screen(updates, model, weights), np.linalg.norm(updates, axis=1)
-    # A site with more data takes more steps, so an update is oversized only beyond that.
+    # A site with more data trains on more batches, so an update is oversized only beyond that.
     relative = norms / np.clip(weights / np.median(weights), 1, hardened.MAX_WEIGHT_RATIO)
     oversized = relative > OVERSIZE * np.median(norms)
     passed = np.zeros(len(updates), bool)

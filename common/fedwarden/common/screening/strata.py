@@ -35,10 +35,10 @@ class Strata:
         self.length = self.chunks * CHUNK_VALUES
 
     @classmethod
-    def of(cls, history: History) -> Self:
-        assert history.start
+    def of(cls, history: History, budget: float | None = None) -> Self:
+        """The layout of the next attempt, by default for the charter's budget."""
         seed = history.charter.run.seed, history.round, history.attempt
-        return cls(history.start.values, history.charter.screening.budget, seed)
+        return cls(history.started.values, budget or history.charter.screening.budget, seed)
 
     def coordinates(self, chunk: int) -> NDArray[np.int64]:
         """Where in the model's vector the values of a chunk come from, in order."""

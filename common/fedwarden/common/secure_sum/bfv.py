@@ -18,8 +18,10 @@ from numpy.typing import NDArray
 
 from fedwarden.common.errors import PeerError
 
-DEGREE = 8192
-PLAIN_BITS = 48
+DEGREE = (
+    8192  # Coefficients in a ciphertext. With one 60-bit modulus, SEAL rates it 256-bit secure.
+)
+PLAIN_BITS = 48  # The other 12 bits of the modulus hold the noise of a sum of 127.
 SEED_BYTES = 64
 FRESH_BYTES = 8 * DEGREE + SEED_BYTES  # One polynomial, and the seed of the other.
 SUM_BYTES = 16 * DEGREE

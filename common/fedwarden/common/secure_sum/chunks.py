@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 from fedwarden.common.secure_sum.bfv import DEGREE, PLAIN_BITS
 
 BINS = 128  # Values for each tensor in the scale sum.
-TAGS = 3
-LANE_BITS = PLAIN_BITS // 2
+TAGS = 3  # Checksums in each chunk; channel.py says why three.
+LANE_BITS = PLAIN_BITS // 2  # Each coefficient holds two values.
 SLOTS = DEGREE - TAGS
 CHUNK_VALUES = 2 * SLOTS
 PIECE_CHUNKS = 8  # 0.5 MiB up and 1 MiB down, well inside gRPC's default limit of 4 MiB.

@@ -1,7 +1,8 @@
 """Fixed point without a range to configure.
 
 Each member marks, for each tensor, the power of two that bounds its change. The secure sum of the
-marks is a histogram that names nobody, and every client derives the same steps from it.
+marks is a histogram that names nobody, and every client derives the same ranges from it. A value
+travels as a whole number of units, and a unit is a fixed share of its tensor's range.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,10 +16,10 @@ from fedwarden.common.secure_sum.chunks import BINS
 
 LOWEST = -64  # Bin b holds changes below 2**(LOWEST + b). Bin 0 means "no change".
 LARGEST = 2.0 ** (LOWEST + BINS - 1)
-# Weights add up to 1, so a sum stays within one member's range: 2**22 steps, plus rounding.
+# Weights add up to 1, so a sum stays within one member's range: 2**22 units, plus rounding.
 RANGE_BITS = 22
 # The range follows the largest change, but no further than 2**12 times the median. A liar can
-# therefore coarsen the step to at most 64 times a 16-bit step of the median, and no more.
+# therefore make the unit at most 64 times that of 16-bit fixed point over the median's range.
 SPREAD_BITS = 12
 
 
@@ -51,23 +52,31 @@ def ranges(histogram: NDArray[np.int32], members: int) -> NDArray[np.float32]:
     return np.asarray(np.ldexp(np.float32(1), LOWEST + 1 + np.minimum(top, median + SPREAD_BITS)))
 
 
+def units(tensor_ranges: NDArray[np.float32]) -> NDArray[np.float64]:
+    """What one unit of each tensor is worth."""
+    return np.asarray(np.ldexp(tensor_ranges.astype(float), -RANGE_BITS))
+
+
 def quantise(
-    update: NDArray[np.float32], sizes: Sequence[int], limits: NDArray[np.float32], weight: float
+    update: NDArray[np.float32],
+    sizes: Sequence[int],
+    tensor_ranges: NDArray[np.float32],
+    weight: float,
 ) -> NDArray[np.int32]:
-    """Clip to the ranges, weight, and round to whole steps."""
-    steps = np.empty(len(update), np.int32)
-    for span, limit in zip(spans(sizes), limits, strict=True):
+    """Clip to the ranges, weight, and round to whole units."""
+    quantised = np.empty(len(update), np.int32)
+    for span, limit in zip(spans(sizes), tensor_ranges, strict=True):
         part = np.clip(update[span], -limit, limit)
         part *= np.float32(weight * 2**RANGE_BITS / float(limit))
-        steps[span] = np.rint(part, out=part)
-    return steps
+        quantised[span] = np.rint(part, out=part)
+    return quantised
 
 
 def restore(
-    total: NDArray[np.int32], sizes: Sequence[int], limits: NDArray[np.float32]
+    total: NDArray[np.int32], sizes: Sequence[int], tensor_ranges: NDArray[np.float32]
 ) -> NDArray[np.float32]:
-    """The weighted average. Steps are powers of two, so every host gets the same bits."""
+    """The weighted average. Units are powers of two, so every host gets the same bits."""
     average = total.astype(np.float32)
-    for span, limit in zip(spans(sizes), limits, strict=True):
+    for span, limit in zip(spans(sizes), tensor_ranges, strict=True):
         average[span] *= np.ldexp(limit, -RANGE_BITS)
     return average

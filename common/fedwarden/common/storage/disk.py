@@ -1,87 +1,15 @@
-"""A party's durable state: the ledger in SQLite, and a folder of private items, the blob store."""
+"""A kit's state folder: the ledger in SQLite, beside the blob store."""
 
-import logging
 import sqlite3
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Protocol
 
 from fedwarden.common.errors import SetupError, StorageError
-from fedwarden.common.protocol.effects import (
-    Append,
-    Delete,
-    Effects,
-    HangUp,
-    Log,
-    SendDown,
-    SendUp,
-    Write,
-)
-from fedwarden.common.storage.files import write_private
+from fedwarden.common.storage.blobs import BlobStore
 
 FORMAT = 1  # Of the whole state folder. Stored as the database's user_version.
 LEDGER = "ledger.db"
-log = logging.getLogger("fedwarden")
-
-
-class BlobStore(MutableMapping[str, bytes]):
-    """Named items, one private file each."""
-
-    def __init__(self, state: Path) -> None:
-        self._folder = state / "vault"
-
-    def __getitem__(self, name: str) -> bytes:
-        try:
-            return (self._folder / name).read_bytes()
-        except FileNotFoundError:
-            raise KeyError(name) from None
-
-    def __contains__(self, name: object) -> bool:
-        return (self._folder / str(name)).exists()
-
-    def __setitem__(self, name: str, content: bytes) -> None:
-        self.write(name, content, durable=True)
-
-    def write(self, name: str, content: bytes, durable: bool) -> None:
-        self._folder.mkdir(0o700, exist_ok=True)
-        write_private(self._folder / name, content, durable=durable)
-
-    def __delitem__(self, name: str) -> None:
-        (self._folder / name).unlink()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([path.name for path in self._folder.glob("*")])
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-
-class Store(Protocol):
-    """Where a machine's writes go."""
-
-    @property
-    def blobs(self) -> MutableMapping[str, bytes]: ...
-
-    def append(self, height: int, certificate: bytes) -> None: ...
-
-    def write(self, name: str, content: bytes, durable: bool) -> None: ...
-
-
-def perform(effects: Effects, store: Store) -> Iterator[SendUp | SendDown | HangUp]:
-    """Carry out the writes and logs among `effects`, in order, and pass on the messages."""
-    for effect in effects:
-        match effect:
-            case Append(height, certificate):
-                store.append(height, certificate)
-            case Write(name, content, durable):
-                store.write(name, content, durable)
-            case Delete(name):
-                del store.blobs[name]
-            case Log(text, level):
-                log.log(level, "%s", text)
-            case _:
-                yield effect
 
 
 class DiskStore:

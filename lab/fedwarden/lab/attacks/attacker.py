@@ -1,13 +1,16 @@
 """Attackers: training loops that plant a backdoor. They plug in as a task's own `train`."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from fedwarden.client.training.classification import CrossEntropy
 from fedwarden.client.training.loop import fit
 from fedwarden.common.config.settings import Count, Fraction, Positive, Table, Training
 from fedwarden.lab.attacks.triggers import ALL_BARS, Backdoor, TriggerName
@@ -97,17 +100,15 @@ class Attacker:
             }
         )
 
-        def distance() -> torch.Tensor:
-            changes = [now - then for now, then in zip(parameters, start, strict=True)]
-            return attack.constrain * _norm(changes)
+        cross_entropy = CrossEntropy(model)
 
-        fit(
-            model,
-            self._poisoned(),
-            settings,
-            penalty=distance if attack.constrain else None,
-            after_step=self._projection(model, start),
-        )
+        def constrained(batch: object) -> torch.Tensor:
+            changes = [now - then for now, then in zip(parameters, start, strict=True)]
+            return cross_entropy(batch) + attack.constrain * _norm(changes)
+
+        data, project = self._poisoned(), self._projection(model, start)
+        with register_optimizer_step_post_hook(project) if project else nullcontext():
+            fit(model, data, settings, constrained if attack.constrain else cross_entropy)
 
     def _poisoned(self) -> ImageSet:
         victims = self.backdoor.victims(self.data).nonzero().flatten()
@@ -122,8 +123,10 @@ class Attacker:
         good = self.data.subset(untouched)
         return ImageSet(torch.cat([good.pixels, bad.pixels]), torch.cat([good.labels, bad.labels]))
 
-    def _projection(self, model: nn.Module, start: list[torch.Tensor]) -> Callable[[], None] | None:
-        """What pulls the model back inside the attack's limits after each step."""
+    def _projection(
+        self, model: nn.Module, start: list[torch.Tensor]
+    ) -> Callable[..., None] | None:
+        """What pulls the model back inside the attack's limits after each batch."""
         attack, parameters = self.attack, list(model.parameters())
         if attack.layers == "all" and not attack.norm_bound and not attack.neurotoxin:
             return None
@@ -141,7 +144,7 @@ class Attacker:
                 limit = sizes.kthvalue(max(1, round((1 - attack.neurotoxin) * len(sizes)))).values
                 free = [f * (change.abs() <= limit) for f, change in zip(free, honest, strict=True)]
 
-        def project() -> None:
+        def project(*_: object) -> None:
             changes = [f * c for f, c in zip(free, _change(parameters, start), strict=True)]
             shrink = (radius / _norm(changes)).clamp(max=1) if radius else 1
             _move(parameters, start, [shrink * change for change in changes])

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedwarden.client.defence.detector import TOO_LITTLE_DATA, AuditContext, anomaly_index
+from fedwarden.client.defence.context import TOO_LITTLE_DATA, AuditContext
 from fedwarden.client.defence.findings import Finding, Score
 from fedwarden.client.defence.inversion import invert
-from fedwarden.client.defence.paper import PaperDetector, recipe
-from fedwarden.client.learner import seeded
+from fedwarden.client.defence.paper import PaperDetector, anomaly_index, recipe
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.protocol.interfaces import Reference
+from fedwarden.client.training.seeds import seeded
 from fedwarden.common.config.settings import Defence
 from fedwarden.lab.experiments.config import Baseline
 from fedwarden.lab.experiments.records import Verdict
-from fedwarden.lab.experiments.setup import Member
+from fedwarden.lab.experiments.site import Site
 
-NEURAL_CLEANSE_INDEX = 2
+NEURAL_CLEANSE_INDEX = 2  # Its authors' threshold on the anomaly index.
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,18 @@ def neural_cleanse(context: AuditContext, model: Checkpoint, settings: Baseline)
 class Panel:
     """The federation's members, voting with another detector. Liars still lie."""
 
-    def __init__(self, shadow: Baseline, members: Sequence[Member]) -> None:
-        self._shadow = shadow
-        self._members = sorted(members, key=lambda member: member.lying)[: shadow.voters]
+    def __init__(self, baseline: Baseline, members: Sequence[Site]) -> None:
+        self._baseline = baseline
+        self._members = sorted(members, key=lambda member: member.lying)[: baseline.voters]
         self._quorum = len(self._members) // 2 + 1
-        self._paper = PaperDetector(Defence(paper=shadow))
+        self._paper = PaperDetector(Defence(paper=baseline))
         self.findings: list[tuple[AuditContext, Finding]] = []
 
     def alarm(self, before: Checkpoint, after: Checkpoint) -> bool:
         """The scan looks at weights alone, so every honest member gets this result."""
         return (
-            self._shadow.detector == "paper" and self._paper.scan(before, after).verdict != "clean"
+            self._baseline.detector == "paper"
+            and self._paper.scan(before, after).verdict != "clean"
         )
 
     def audit(self, case: Case) -> Verdict:
@@ -71,12 +72,11 @@ class Panel:
         for asked, member in enumerate(honest):
             if accusing >= self._quorum or accusing + len(honest) - asked < self._quorum:
                 break
-            assert member.context
             with seeded(member.context.classifier.device, member.name, case.model.digest):
-                if self._shadow.detector == "paper":
+                if self._baseline.detector == "paper":
                     finding = self._paper.audit(member.context, case.model, case.references)
                 else:
-                    finding = neural_cleanse(member.context, case.model, self._shadow)
+                    finding = neural_cleanse(member.context, case.model, self._baseline)
             self.findings.append((member.context, finding))
             accusing += finding.verdict == "backdoor"
         if accusing < self._quorum:

@@ -1,6 +1,7 @@
 """An experiment file. docs/lab.md describes each setting."""
 
 import hashlib
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -46,7 +47,7 @@ class Members(Table):
 
 
 class Baseline(Paper):
-    """Another detector, shown the same models as the default profile."""
+    """A `[shadows.NAME]` table: another detector, shown the same models as the default profile."""
 
     detector: Literal["paper", "neural_cleanse"] = "paper"
     voters: Count | None = None
@@ -123,5 +124,5 @@ class Experiment(Table):
 
 
 def key(*parts: object) -> str:
-    """A name for cached work that changes whenever any of its inputs does."""
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
+    """A name for cached work that changes with the release, and with any of its inputs."""
+    return hashlib.sha256(repr((version("fedwarden"), parts)).encode()).hexdigest()[:20]

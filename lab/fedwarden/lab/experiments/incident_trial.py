@@ -10,23 +10,23 @@ from fedwarden.client.defence.findings import Finding
 from fedwarden.client.defence.paper import weight_change
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.protocol.interfaces import Reference
-from fedwarden.client.protocol.store import model_name
-from fedwarden.client.training.loop import pick_device
-from fedwarden.common.ledger import summary
-from fedwarden.common.ledger.history import Step
+from fedwarden.client.training.devices import pick_device
+from fedwarden.common.ledger import summary, tallies
+from fedwarden.common.ledger.steps import Step
 from fedwarden.lab.attacks.attacker import Attack, Attacker
 from fedwarden.lab.attacks.triggers import Backdoor, accuracy
 from fedwarden.lab.experiments.baselines import Case, Panel
 from fedwarden.lab.experiments.config import Experiment
 from fedwarden.lab.experiments.records import BaselineResult, CutResult, Result, Spec, Verdict
-from fedwarden.lab.experiments.setup import Member, Setup, quietly
+from fedwarden.lab.experiments.setup import Setup, quietly
+from fedwarden.lab.experiments.site import Site
 from fedwarden.lab.local.federation import Federation
 
 CURVE_IMAGES = 500
 
 
 def run(experiment: Experiment, spec: Spec, cache: Path, device: str, ordinal: int) -> Result:
-    """Run one trial. `ordinal` counts the trials of its kind, for shadows that see only some."""
+    """Run one trial. `ordinal` counts the trials of its kind, for baselines that see only some."""
     with quietly():
         return _Trial(Setup(experiment, spec.seed, cache, pick_device(device)), spec, ordinal).run()
 
@@ -41,18 +41,18 @@ class _Trial:
         self._started, self._setup, self._spec = time.process_time(), setup, spec
         experiment, kits = setup.experiment, setup.kits(spec.profile)
         self._attack = attack = experiment.attacks[spec.attack] if spec.attack else None
-        self._members = {name: Member(setup, kit) for name, kit in kits.items()}
+        self._members = {name: Site(setup, kit) for name, kit in kits.items()}
         stores = joblib.load(self._snapshot(attack.start)) if attack else None
         self._federation = Federation(kits, self._members, stores)
         self._first_height = self._federation.history.height
         self._attackers = self._recruit(attack) if attack else []
         self._witness = next(member for member in self._members.values() if not member.lying)
         self._panels = {
-            name: Panel(shadow, list(self._members.values()))
-            for name, shadow in experiment.shadows.items()
-            if spec.profile == "default" and ordinal < (shadow.trials or ordinal + 1)
+            name: Panel(baseline, list(self._members.values()))
+            for name, baseline in experiment.shadows.items()
+            if spec.profile == "default" and ordinal < (baseline.trials or ordinal + 1)
         }
-        self._shadows = {name: BaselineResult() for name in self._panels}
+        self._baselines = {name: BaselineResult() for name in self._panels}
         self._cases: list[tuple[Case, Finding]] = []
         self._weight_change: list[float] = []
         self._clean_votes: dict[bytes, int] = {}
@@ -94,7 +94,7 @@ class _Trial:
             self._weight_change = self._weight_change or weight_change(before, after).tolist()
             for name, panel in self._panels.items():
                 if panel.alarm(before, after):
-                    self._shadows[name].alarms.append(history.round + 1)
+                    self._baselines[name].alarms.append(history.round + 1)
 
     def _witnessed(
         self, model: Checkpoint, references: Sequence[Reference], finding: Finding
@@ -117,7 +117,7 @@ class _Trial:
         setup, federation = self._setup, self._federation
         end = setup.experiment.federation.rounds + 1
         if self._attack:
-            before = accuracy(setup.module(self._model(federation)), setup.test)
+            before = accuracy(setup.module(federation.model(self._witness.name)), setup.test)
             federation.run()
         else:
             for start in sorted({attack.start for attack in setup.experiment.attacks.values()}):
@@ -128,10 +128,10 @@ class _Trial:
         result = self._result()
         if self._attack:
             clean = Federation(federation.kits, {}, joblib.load(self._snapshot(end)))
-            self._score_attack(result, self._model(clean))
+            self._score_attack(result, clean.model(self._witness.name))
             result.accuracy_before = before
-        self._run_shadows()
-        result.shadows, result.seconds = self._shadows, time.process_time() - self._started
+        self._run_baselines()
+        result.shadows, result.seconds = self._baselines, time.process_time() - self._started
         return result
 
     def _snapshot(self, round_number: int) -> Path:
@@ -145,11 +145,6 @@ class _Trial:
         joblib.dump(stores, draft := path.with_suffix(".draft"))
         draft.replace(path)
 
-    def _model(self, federation: Federation) -> Checkpoint:
-        digest = federation.history.model.digest
-        blobs = federation.stores[self._witness.name].blobs
-        return Checkpoint.from_bytes(blobs[model_name(digest)], digest)
-
     def _result(self) -> Result:
         federation, setup = self._federation, self._setup
         records = federation.coordinator.chain.records()
@@ -159,14 +154,14 @@ class _Trial:
             spec=self._spec,
             state=status["state"],
             scans=[
-                Verdict(round=r.round, verdict=summary.verdict_name(r.entry.round.verdict))
+                Verdict(round=r.round, verdict=tallies.verdict_name(r.entry.round.verdict))
                 for r in rounds
                 if r.entry.height >= self._first_height
             ],
             audits=[
                 Verdict(
                     round=r.round,
-                    verdict=summary.verdict_name(r.entry.audit.verdict),
+                    verdict=tallies.verdict_name(r.entry.audit.verdict),
                     labels=list(r.entry.audit.labels),
                 )
                 for r in records[self._first_height :]
@@ -180,9 +175,9 @@ class _Trial:
             suspects=status["suspects"],
             attackers=self._attackers,
             accuracy_by_round={
-                r.round: m.accuracy for r in rounds if (m := summary.metrics(r.entry))
+                r.round: m.accuracy for r in rounds if (m := tallies.metrics(r.entry))
             },
-            accuracy=accuracy(setup.module(self._model(federation)), setup.test),
+            accuracy=accuracy(setup.module(federation.model(self._witness.name)), setup.test),
             scores=list(self._cases[0][1].scores) if self._cases else [],
             weight_change=self._weight_change,
             seconds=0,
@@ -196,7 +191,9 @@ class _Trial:
 
     def _score_attack(self, result: Result, clean: Checkpoint) -> None:
         setup, backdoor = self._setup, self._backdoor
-        result.success = backdoor.success(setup.module(self._model(self._federation)), setup.test)
+        result.success = backdoor.success(
+            setup.module(self._federation.model(self._witness.name)), setup.test
+        )
         result.clean_accuracy = accuracy(setup.module(clean), setup.test)
         result.clean_success = backdoor.success(setup.module(clean), setup.test)
         if (
@@ -212,12 +209,12 @@ class _Trial:
                 )
                 result.curve.append(point)
 
-    def _run_shadows(self) -> None:
+    def _run_baselines(self) -> None:
         for name, panel in self._panels.items():
-            shadow = self._shadows[name]
+            baseline = self._baselines[name]
             for case, _ in self._cases:
-                shadow.audits.append(panel.audit(case))
-                shadow.scores = shadow.scores or list(panel.findings[0][1].scores)
+                baseline.audits.append(panel.audit(case))
+                baseline.scores = baseline.scores or list(panel.findings[0][1].scores)
                 if self._attack and (repaired := panel.repair(case)):
                     module = self._setup.module(repaired)
-                    shadow.repaired_success = self._backdoor.success(module, self._setup.test)
+                    baseline.repaired_success = self._backdoor.success(module, self._setup.test)

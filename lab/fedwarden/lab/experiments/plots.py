@@ -63,13 +63,13 @@ def _overview(results: Sequence[Result]) -> Figure:
 
 
 def _incident(result: Result, clean: Result) -> Figure:
-    shadows = [name for name, shadow in result.shadows.items() if shadow.scores][:2]
-    figure = Figure(figsize=(3.2 * (3 + len(shadows)), 3.2), layout="constrained")
-    scan, *audits, splice = figure.subplots(1, 3 + len(shadows))
+    baselines = [name for name, baseline in result.shadows.items() if baseline.scores][:2]
+    figure = Figure(figsize=(3.2 * (3 + len(baselines)), 3.2), layout="constrained")
+    scan, *audits, splice = figure.subplots(1, 3 + len(baselines))
     scan.bar(range(len(result.weight_change)), result.weight_change, color=RED)
     scan.set(title="Paper's scan", xlabel="Label", ylabel="Change in total weight")
     _evidence(audits[0], "default", result.scores, clean.scores)
-    for axes, name in zip(audits[1:], shadows, strict=True):
+    for axes, name in zip(audits[1:], baselines, strict=True):
         on_clean = clean.shadows[name].scores if name in clean.shadows else []
         _evidence(axes, name, result.shadows[name].scores, on_clean)
     cuts = [point.cut for point in result.curve]

@@ -67,7 +67,7 @@ def markdown(experiment: Experiment, results: Sequence[Result]) -> str:
     defended = [result for result in results if result.spec.profile != "off"]
     sections = {
         "Attacks": _attacks(experiment, results),
-        "Other detectors on the same attacked models": _shadow_attacks(experiment, results),
+        "Other detectors on the same attacked models": _baseline_attacks(experiment, results),
         "Clean runs": _clean(experiment, [result for result in defended if not result.spec.attack]),
     }
     return "\n".join(f"## {title}\n\n{_table(rows)}" for title, rows in sections.items() if rows)
@@ -145,7 +145,7 @@ def _attacks(experiment: Experiment, results: Sequence[Result]) -> list[dict[str
     return rows
 
 
-def _shadow_attacks(experiment: Experiment, results: Sequence[Result]) -> list[dict[str, str]]:
+def _baseline_attacks(experiment: Experiment, results: Sequence[Result]) -> list[dict[str, str]]:
     rows = []
     for attack in experiment.attacks:
         for name, settings in experiment.shadows.items():

@@ -9,13 +9,15 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.protocol.interfaces import Learner
 from fedwarden.client.protocol.machine import Client
+from fedwarden.client.protocol.store import ClientStore
 from fedwarden.common.ledger.chain import Chain
-from fedwarden.common.ledger.history import History, Step
+from fedwarden.common.ledger.history import History
+from fedwarden.common.ledger.steps import Step
 from fedwarden.common.membership.kit import Kit
-from fedwarden.common.protocol.effects import Effects, HangUp, SendDown
-from fedwarden.common.storage import disk
+from fedwarden.common.protocol.effects import Effects, HangUp, SendDown, apply_effects
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.server.protocol.machine import Coordinator, Disconnected, Event, Received, Tick
 
@@ -64,6 +66,10 @@ class Federation:
     @property
     def history(self) -> History:
         return self.coordinator.history
+
+    def model(self, name: str) -> Checkpoint:
+        """The working model, as one client holds it."""
+        return ClientStore(self.stores[name].blobs, self.history).model(self.history.model.digest)
 
     def restart_coordinator(self) -> None:
         """Lose whatever the coordinator has not stored, and every message under way."""
@@ -118,7 +124,7 @@ class Federation:
         self.up.append(Tick())
 
     def perform(self, party: str, effects: Effects) -> None:
-        for send in disk.perform(effects, self.stores[party]):
+        for send in apply_effects(effects, self.stores[party]):
             if isinstance(send, SendDown):
                 message = send.message
                 if isinstance(message, str):

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedwarden.client.image_folder import label_folders
 from fedwarden.client.tools.export import export
 from fedwarden.client.tools.report import page
+from fedwarden.client.training.image_files import label_folders
 from fedwarden.common.config.settings import fold
 from fedwarden.common.errors import SetupError
 from fedwarden.common.membership.kit import Kit

@@ -53,6 +53,7 @@ class Up(_message.Message):
     WANT_FIELD_NUMBER: _builtins.int
     PARCEL_FIELD_NUMBER: _builtins.int
     LEAVE_FIELD_NUMBER: _builtins.int
+    ABANDON_FIELD_NUMBER: _builtins.int
     parent: _builtins.bytes
     """The ledger head that this message was written for."""
     @_builtins.property
@@ -69,6 +70,8 @@ class Up(_message.Message):
     def parcel(self) -> Global___Parcel: ...
     @_builtins.property
     def leave(self) -> Global___Leave: ...
+    @_builtins.property
+    def abandon(self) -> Global___Abandon: ...
     def __init__(
         self,
         *,
@@ -80,12 +83,13 @@ class Up(_message.Message):
         want: Global___Want | None = ...,
         parcel: Global___Parcel | None = ...,
         leave: Global___Leave | None = ...,
+        abandon: Global___Abandon | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["decline", b"decline", "hello", b"hello", "kind", b"kind", "leave", b"leave", "parcel", b"parcel", "statement", b"statement", "upload", b"upload", "want", b"want"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "decline", b"decline", "hello", b"hello", "kind", b"kind", "leave", b"leave", "parcel", b"parcel", "statement", b"statement", "upload", b"upload", "want", b"want"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decline", b"decline", "hello", b"hello", "kind", b"kind", "leave", b"leave", "parcel", b"parcel", "parent", b"parent", "statement", b"statement", "upload", b"upload", "want", b"want"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "decline", b"decline", "hello", b"hello", "kind", b"kind", "leave", b"leave", "parcel", b"parcel", "parent", b"parent", "statement", b"statement", "upload", b"upload", "want", b"want"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "statement", "upload", "decline", "want", "parcel", "leave"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "statement", "upload", "decline", "want", "parcel", "leave", "abandon"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -317,6 +321,27 @@ class Decline(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Decline: _TypeAlias = Decline  # noqa: Y015
+
+@_typing.final
+class Abandon(_message.Message):
+    """"I have stopped my part in this step." It is only ever logged, so a lie gains nothing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Abandon: _TypeAlias = Abandon  # noqa: Y015
 
 @_typing.final
 class Want(_message.Message):

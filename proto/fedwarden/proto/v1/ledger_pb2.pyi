@@ -33,6 +33,8 @@ class _VerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Verdict.Value
     RUINED: _Verdict.ValueType  # 5
     UNREADABLE: _Verdict.ValueType  # 6
     """The sum failed its checksum."""
+    DISPUTED: _Verdict.ValueType  # 7
+    """Only an audit's outcome: half the roster rejects the model, which is short of a majority."""
 
 class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper): ...
 
@@ -44,6 +46,8 @@ INCONCLUSIVE: Verdict.ValueType  # 4
 RUINED: Verdict.ValueType  # 5
 UNREADABLE: Verdict.ValueType  # 6
 """The sum failed its checksum."""
+DISPUTED: Verdict.ValueType  # 7
+"""Only an audit's outcome: half the roster rejects the model, which is short of a majority."""
 Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
 
 @_typing.final
@@ -80,6 +84,7 @@ class Statement(_message.Message):
     PARENT_FIELD_NUMBER: _builtins.int
     ROUND_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
+    RULES_FIELD_NUMBER: _builtins.int
     DEAL_FIELD_NUMBER: _builtins.int
     OPENED_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
@@ -97,6 +102,8 @@ class Statement(_message.Message):
     """The hash of the last ledger entry. It ties the statement to one step of one history."""
     round: _builtins.int
     attempt: _builtins.int
+    rules: _builtins.int
+    """The newest ledger rules that the signer knows. 0 stands for version 1."""
     @_builtins.property
     def deal(self) -> Global___Deal: ...
     @_builtins.property
@@ -126,6 +133,7 @@ class Statement(_message.Message):
         parent: _builtins.bytes = ...,
         round: _builtins.int = ...,
         attempt: _builtins.int = ...,
+        rules: _builtins.int = ...,
         deal: Global___Deal | None = ...,
         opened: Global___Opened | None = ...,
         start: Global___Start | None = ...,
@@ -139,7 +147,7 @@ class Statement(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["audit", b"audit", "cuts", b"cuts", "deal", b"deal", "endorsement", b"endorsement", "kept", b"kept", "kind", b"kind", "opened", b"opened", "ready", b"ready", "reveal", b"reveal", "scan", b"scan", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "audit", b"audit", "charter_version", b"charter_version", "cuts", b"cuts", "deal", b"deal", "endorsement", b"endorsement", "federation", b"federation", "kept", b"kept", "kind", b"kind", "opened", b"opened", "parent", b"parent", "ready", b"ready", "reveal", b"reveal", "round", b"round", "scan", b"scan", "signer", b"signer", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "audit", b"audit", "charter_version", b"charter_version", "cuts", b"cuts", "deal", b"deal", "endorsement", b"endorsement", "federation", b"federation", "kept", b"kept", "kind", b"kind", "opened", b"opened", "parent", b"parent", "ready", b"ready", "reveal", b"reveal", "round", b"round", "rules", b"rules", "scan", b"scan", "signer", b"signer", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["deal", "opened", "start", "ready", "scan", "audit", "cuts", "endorsement", "reveal", "kept"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -447,6 +455,7 @@ class Entry(_message.Message):
     VOID_FIELD_NUMBER: _builtins.int
     AMENDMENT_FIELD_NUMBER: _builtins.int
     format: _builtins.int
+    """The version of the rules that this entry was decided under, and is replayed under."""
     height: _builtins.int
     parent: _builtins.bytes
     """The previous entry's hash; the charter's digest for the first."""

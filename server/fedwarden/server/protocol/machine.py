@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 from fedwarden.common.config.charter import Charter
 from fedwarden.common.errors import PeerError, UnreachableError
-from fedwarden.common.ledger import decisions, summary
+from fedwarden.common.ledger import decisions, wording
 from fedwarden.common.ledger.chain import Chain
+from fedwarden.common.limits import max_parcels
 from fedwarden.common.protocol.effects import Append, Delete, Effects, HangUp, Log, SendDown, Write
-from fedwarden.common.protocol.transport import max_parcels
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
 from fedwarden.server.protocol import steps
@@ -25,9 +25,10 @@ from fedwarden.server.protocol.step_state import StepState
 from fedwarden.server.protocol.waiting import Script, Wait, Waiter
 
 FIRST_NOTICE = 10.0  # Seconds before a wait is announced. Later notices are twice as far apart.
-CLOSED = "closed"
+CLOSED = "closed"  # The blob which records that the members were told of the end.
 # From one session in one step, other than well-formed uploads and parcels. A client needs 10.
 MAX_MESSAGES = 200
+REFUSAL_COST = 10  # A refused message counts as this many more, since each writes a line of log.
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ class Coordinator:
             try:
                 yield from self._receive(member, message)
             except PeerError as error:
-                self._messages[member] += 10
+                self._messages[member] += REFUSAL_COST
                 yield Log(f"refused a message from {member}: {error}", logging.WARNING)
             if self._messages[member] > MAX_MESSAGES:
                 yield from self._expel(member, "it sent too many messages in one step")
@@ -171,11 +172,10 @@ class Coordinator:
                 self._state.take_statement(member, message.statement)
             case "upload" if current:
                 yield from self._state.take_upload(member, message.upload)
-            case "decline" if current and member not in self._state.refused:
-                self._state.refused.add(member)
-                yield Log(
-                    f"{member} has no update for this round; its log says why", logging.WARNING
-                )
+            case "decline" if current:
+                yield from self._state.take_decline(member)
+            case "abandon" if current:
+                yield from self._state.take_abandon(member, message.abandon.reason)
 
     def _greet(self, member: str, message: wire.Up) -> Effects:
         """Bring a member's ledger up to date, and replay the open step."""
@@ -212,7 +212,7 @@ class Coordinator:
             entry = self.chain.append(certificate)
             yield Append(entry.height, self.chain.certificates[-1])
             yield SendDown(tuple(sorted(presence.connected)), wire.Down(certificate=certificate))
-            yield Log(summary.describe(entry, step, history))
+            yield Log(wording.describe(entry, step, history))
             presence.follow(self._now)
             for name in sorted(presence.connected - history.charter.roster.keys()):
                 yield from self._expel(name, "the admin has removed it")
@@ -267,5 +267,5 @@ class Coordinator:
             self._notice_at = now + max(FIRST_NOTICE, now - wait.since)
             notice = self.notice(now)
             notice.notable = True
-            yield Log(summary.awaited(notice))
+            yield Log(wording.awaited(notice))
             yield SendDown(tuple(sorted(self._presence.connected)), wire.Down(waiting=notice))

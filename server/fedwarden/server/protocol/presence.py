@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from fedwarden.common.ledger.history import History, Step
+from fedwarden.common.ledger.history import History
+from fedwarden.common.ledger.steps import Step
 
 
 class Presence:

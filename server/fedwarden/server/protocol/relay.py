@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from fedwarden.common.errors import PeerError
+from fedwarden.common.limits import PARCEL_BYTES
 from fedwarden.common.protocol.effects import Effects, SendDown, Write
-from fedwarden.common.protocol.transport import PARCEL_BYTES
 from fedwarden.proto.v1 import federation_pb2 as wire
 
-MAX_ITEM_LENGTH = 100
-SEAL_BYTES = 48
+MAX_ITEM_LENGTH = 100  # An item's name is a short prefix and 64 hexadecimal digits.
+SEAL_BYTES = 48  # What HPKE adds: a 32-byte public key and a 16-byte tag.
 
 
 def _parcels(member: str) -> str:

@@ -1,74 +1,63 @@
-"""The coordinator's part in one attempt at a round, sealed or screened."""
+"""The coordinator's handlers for the phases of a round, sealed or screened."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
-from fedwarden.common.ledger import decisions, statements
+from fedwarden.common.ledger import statements
 from fedwarden.common.ledger.cohort import Cohort
 from fedwarden.common.ledger.statements import Verified
+from fedwarden.common.protocol import phases
 from fedwarden.common.protocol.effects import Write
+from fedwarden.common.protocol.phases import Phase
 from fedwarden.common.screening.strata import Strata
 from fedwarden.common.secure_sum.adder import Adder, Intake, add_all, split
-from fedwarden.common.secure_sum.chunks import BINS, PIECE_CHUNKS, piece_count
+from fedwarden.common.secure_sum.chunks import PIECE_CHUNKS, piece_count
 from fedwarden.proto.v1 import federation_pb2 as wire
-from fedwarden.proto.v1 import ledger_pb2 as pb
-from fedwarden.server.protocol.waiting import Script, Waiter
+from fedwarden.server.protocol.waiting import Handler, Script, VoidError, Waiter
 
 # A member is a straggler at this many times its own longest training, and the others' time.
 OWN_PACE, OTHERS_PACE = 5, 3
-
-
-class _VoidError(Exception):
-    """The attempt cannot be completed."""
-
-    def __init__(self, absent: Collection[str]) -> None:
-        self.absent = absent
 
 
 class Round:
     """One attempt at a round, or at unlearning.
 
     Args:
-        blobs: What was kept before a restart. Clients accept one cohort in a step, so the
+        blobs: What was written before a restart. Clients accept one cohort in a step, so the
             coordinator must come back with the same one.
     """
+
+    _cohort: Cohort  # From the end of the train phase on.
 
     def __init__(self, waiter: Waiter, blobs: Mapping[str, bytes]) -> None:
         self._waiter, self._state, self._blobs = waiter, waiter.state, blobs
         self._history = waiter.state.history
         self._charter = self._history.charter
-        self._exchange = self._charter.deadlines.exchange
-        self._evidence: list[Verified] = []
 
-    def run(self) -> Script[pb.Entry]:
-        start = self._history.start
-        assert start
-        try:
-            cohort = yield from self._cohort()
-            yield from self._sum(cohort, wire.SCALE, start.tensors * BINS)
-            if self._history.screened:
-                yield from self._screened_sum(cohort)
-            else:
-                yield from self._sum(cohort, wire.UPDATE, start.values)
-        except _VoidError as void:
-            evidence = [*self._evidence, *self._state.statements["scan"].values()]
-            return decisions.void(self._history, evidence, void.absent)
-        return (yield from self._waiter.poll("scan", self._exchange, self._evidence))
+    @property
+    def handlers(self) -> dict[Phase, Handler]:
+        return {
+            phases.TRAIN: self._train,
+            phases.SCALE: lambda phase: self._masked_sum(phase, wire.SCALE),
+            phases.MASKED_UPLOAD: lambda phase: self._masked_sum(phase, wire.UPDATE),
+            phases.STORED_UPLOAD: self._store_uploads,
+            phases.DRAW: self._draw,
+            phases.SCREEN: self._screen,
+        }
 
-    def _cohort(self) -> Script[Cohort]:
-        history, kept = self._history, self._state.step_item("cohort")
-        if kept not in self._blobs:
-            ready = yield from self._train()
+    def _train(self, phase: Phase) -> Script[None]:
+        history, stored = self._history, self._state.step_item("cohort")
+        if stored not in self._blobs:
+            ready = yield from self._await_ready(phase)
             if len(ready) < self._charter.run.min_cohort:
-                raise _VoidError(set(history.invited) - ready.keys())
+                raise VoidError(set(history.invited) - ready.keys())
             chosen = wire.Cohort(ready=[ready[name].signed for name in sorted(ready)])
-            yield Write(kept, chosen.SerializeToString())
-        published = wire.Cohort.FromString(self._blobs[kept])
-        cohort = Cohort(statements.verify_all(published.ready, history), history)
-        self._evidence += cohort.ready
+            yield Write(stored, chosen.SerializeToString())
+        published = wire.Cohort.FromString(self._blobs[stored])
+        self._cohort = Cohort(statements.verify_all(published.ready, history), history)
+        self._state.evidence += self._cohort.ready
         yield from self._state.publish(wire.Down(cohort=published))
-        return cohort
 
-    def _train(self) -> Script[dict[str, Verified]]:
+    def _await_ready(self, phase: Phase) -> Script[dict[str, Verified]]:
         state, presence, now = self._state, self._waiter.presence, self._waiter.now
         invited, deadlines, since = set(self._history.invited), self._charter.deadlines, now()
         ready, minimum = state.statements["ready"], self._charter.run.min_cohort
@@ -95,82 +84,77 @@ class Round:
             return max(deadlines.straggler, OWN_PACE * usual, OTHERS_PACE * taken)
 
         yield from self._waiter.wait(
-            "train", deadlines.train, missing, enough, lambda: len(present()) >= minimum, patience
+            phase, missing, enough, lambda: len(present()) >= minimum, patience
         )
         for name in missing() & presence.connected - presence.lapsed:
             presence.lapsed.add(name)
             pace[name] = max(pace.get(name, 0), now() - since)
         return present()
 
-    def _upload(self, kind: int, intake: Intake) -> Script[None]:
-        state = self._state
-        state.intakes[kind] = intake
-        yield from self._waiter.wait(
-            "upload",
-            self._exchange,
-            lambda: intake.missing - state.refused - state.statements["scan"].keys(),
-        )
-        del state.intakes[kind]
-        if intake.missing:
-            raise _VoidError(intake.missing)
-
-    def _sum(self, cohort: Cohort, kind: "wire.Sum.ValueType", values: int) -> Script[None]:
-        yield from self._upload(kind, Adder(cohort.members, values))
+    def _masked_sum(self, phase: Phase, vector: "wire.Sum.ValueType") -> Script[None]:
+        length = phases.length(self._history, vector)
+        yield from self._await_uploads(phase, vector, Adder(self._cohort.members, length))
         # No piece leaves before all are in: part of a void attempt's sum, set against the next
         # attempt's, would show the update of the member who vanished.
-        yield from self._state.publish_pieces(kind, piece_count(values))
+        yield from self._state.publish_pieces(vector, piece_count(length))
 
-    def _screened_sum(self, cohort: Cohort) -> Script[None]:
-        state, strata = self._state, Strata.of(self._history)
-        if state.step_item("fixed") not in self._blobs:
-            yield from self._upload(wire.UPDATE, Intake(cohort.members, strata.length))
+    def _await_uploads(self, phase: Phase, vector: int, intake: Intake) -> Script[None]:
+        state = self._state
+        state.intakes[vector] = intake
+        # A member who has already reported could not read an earlier sum, and sends no more.
+        yield from self._waiter.wait(
+            phase, lambda: intake.missing - state.refused - state.reports.keys()
+        )
+        del state.intakes[vector]
+        if intake.missing:
+            raise VoidError(intake.missing)
+
+    def _store_uploads(self, phase: Phase) -> Script[None]:
+        fixed = self._state.step_item("fixed")
+        if fixed not in self._blobs:
+            intake = Intake(self._cohort.members, phases.length(self._history, wire.UPDATE))
+            yield from self._await_uploads(phase, wire.UPDATE, intake)
             # Once a nonce is out, not even a restart may let anyone upload again.
-            yield Write(state.step_item("fixed"), b"")
-        yield from state.publish(wire.Down(fixed=wire.Open()))
-        piece, offset = divmod((yield from self._draw(cohort, strata)), PIECE_CHUNKS)
+            yield Write(fixed, b"")
+        yield from self._state.publish(wire.Down(fixed=wire.Open()))
+
+    def _draw(self, phase: Phase) -> Script[None]:
+        state, cohort = self._state, self._cohort
+        members, reveals = set(cohort.members), state.statements["reveal"]
+        yield from self._waiter.wait(phase, lambda: members - reveals.keys() - state.reports.keys())
+        if lacking := members - cohort.nonces(reveals.values()).keys():
+            raise VoidError(lacking)
+        bundle = wire.Bundle(statements=[reveals[name].signed for name in cohort.members])
+        yield from state.publish(wire.Down(draw=bundle))
+        drawn = cohort.draw(reveals.values(), Strata.of(self._history).chunks)
+        piece, offset = divmod(drawn, PIECE_CHUNKS)
         for place, member in enumerate(cohort.members):
             chunk = self._stored(member, piece)[offset]
             yield from state.hold_piece(wire.SAMPLE, place, add_all([[chunk]]))
         yield from state.publish_pieces(wire.SAMPLE, len(cohort.members))
-        kept = yield from self._kept(cohort)
-        for index in range(piece_count(strata.length)):
-            total = add_all(self._stored(member, index) for member in kept)
-            yield from state.hold_piece(wire.UPDATE, index, total)
-        yield from state.publish_pieces(wire.UPDATE, piece_count(strata.length))
 
-    def _stored(self, member: str, index: int) -> list[memoryview]:
-        return split(self._blobs[self._state.upload_name(member, index)])
-
-    def _draw(self, cohort: Cohort, strata: Strata) -> Script[int]:
-        state, members = self._state, set(cohort.members)
-        reveals = state.statements["reveal"]
-        yield from self._waiter.wait(
-            "draw",
-            self._exchange,
-            lambda: members - reveals.keys() - state.statements["scan"].keys(),
-        )
-        if lacking := members - cohort.nonces(reveals.values()).keys():
-            raise _VoidError(lacking)
-        bundle = wire.Bundle(statements=[reveals[name].signed for name in cohort.members])
-        yield from state.publish(wire.Down(draw=bundle))
-        return cohort.draw(reveals.values(), strata.chunks)
-
-    def _kept(self, cohort: Cohort) -> Script[tuple[str, ...]]:
-        state, charter = self._state, self._charter
+    def _screen(self, phase: Phase) -> Script[None]:
+        state, charter, cohort = self._state, self._charter, self._cohort
         votes = state.statements["kept"]
 
         def answered() -> set[str]:
-            return votes.keys() | state.statements["scan"].keys()
+            return votes.keys() | state.reports.keys()
 
         yield from self._waiter.wait(
-            "screen",
-            self._exchange,
+            phase,
             lambda: set() if cohort.kept(votes.values()) else charter.roster.keys() - answered(),
             lambda: len(answered()) >= charter.quorum,
         )
         if not (kept := cohort.kept(votes.values())):
-            raise _VoidError(())
-        self._evidence += votes.values()
+            raise VoidError(())
+        state.evidence += votes.values()
         bundle = wire.Bundle(statements=[votes[name].signed for name in sorted(votes)])
         yield from state.publish(wire.Down(kept=bundle))
-        return kept
+        pieces = piece_count(phases.length(self._history, wire.UPDATE))
+        for index in range(pieces):
+            total = add_all(self._stored(member, index) for member in kept)
+            yield from state.hold_piece(wire.UPDATE, index, total)
+        yield from state.publish_pieces(wire.UPDATE, pieces)
+
+    def _stored(self, member: str, index: int) -> list[memoryview]:
+        return split(self._blobs[self._state.upload_name(member, index)])

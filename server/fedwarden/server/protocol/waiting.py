@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from fedwarden.common.ledger import decisions
-from fedwarden.common.ledger.statements import Verified
 from fedwarden.common.protocol.effects import Effect, Log
+from fedwarden.common.protocol.phases import Phase
 from fedwarden.proto.v1 import ledger_pb2 as pb
 from fedwarden.server.protocol.presence import Presence
 from fedwarden.server.protocol.relay import Relay
@@ -31,6 +31,14 @@ class Wait:
 Result = TypeVar("Result")
 # A script yields effects, and a `Wait` whenever it needs more. It is resumed after every event.
 Script = Generator[Effect | Wait, None, Result]
+Handler = Callable[[Phase], Script[None]]  # The coordinator's part in one phase.
+
+
+class VoidError(Exception):
+    """The attempt cannot be completed, for want of the `absent` members if there are any."""
+
+    def __init__(self, absent: Collection[str]) -> None:
+        self.absent = absent
 
 
 @dataclass(frozen=True)
@@ -48,8 +56,7 @@ class Waiter:
 
     def wait(
         self,
-        phase: str,
-        seconds: float,
+        phase: Phase,
         missing: Callable[[], set[str]],
         enough: Callable[[], bool] = lambda: True,
         settled: Callable[[], bool] = lambda: False,
@@ -61,7 +68,7 @@ class Waiter:
             settled: The step could do without the rest.
             patience: How long in all a member then gets, given how long the others took.
         """
-        since, taken = self.now(), None
+        since, seconds, taken = self.now(), phase.seconds(self.state.history), None
         while True:
             now, lacking = self.now(), missing()
             taken = (now - since if taken is None else taken) if settled() else None
@@ -73,16 +80,14 @@ class Waiter:
             if not awaited and enough():
                 break
             until = min(awaited.values(), default=now)
-            yield Wait(phase, frozenset(awaited or lacking), since, until, paused=not awaited)
+            yield Wait(phase.name, frozenset(awaited or lacking), since, until, paused=not awaited)
         if lacking:
-            yield Log(f"{phase}: going on without {', '.join(sorted(lacking))}", logging.WARNING)
+            names = ", ".join(sorted(lacking))
+            yield Log(f"{phase.name}: going on without {names}", logging.WARNING)
 
-    def poll(
-        self, phase: str, seconds: float, evidence: Collection[Verified] = ()
-    ) -> Script[pb.Entry]:
+    def poll(self, phase: Phase) -> Script[pb.Entry]:
         """Collect reports until they justify an entry and the rest have had their time."""
-        history = self.state.history
-        reports = self.state.statements[decisions.REPORTS[history.step]]
+        history, evidence, reports = self.state.history, self.state.evidence, self.state.reports
         decided: dict[int, decisions.Decision | None] = {}
 
         def decision() -> decisions.Decision | None:
@@ -95,12 +100,11 @@ class Waiter:
         def patience(name: str, taken: float) -> float:
             # A member that is catching up needs this step to stay open, or it falls behind again.
             if name in self.relay.wanting:
-                return seconds
+                return phase.seconds(history)
             return 0 if name in self.presence.lapsed else taken + max(linger, taken)
 
         yield from self.wait(
             phase,
-            seconds,
             lambda: history.charter.roster.keys() - reports.keys(),
             lambda: decision() is not None,
             lambda: bool((latest := decision()) and latest.settled),

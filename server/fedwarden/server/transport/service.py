@@ -14,13 +14,15 @@ from cryptography import x509
 from grpc_health.v1 import health, health_pb2_grpc
 
 from fedwarden.common.errors import HaltedError, SetupError
+from fedwarden.common.ledger import wording
 from fedwarden.common.ledger.chain import Chain
 from fedwarden.common.membership import tls
 from fedwarden.common.membership.kit import Kit
 from fedwarden.common.monitoring.monitor import Monitor, Observer
-from fedwarden.common.protocol.effects import HangUp, SendDown, SendUp
+from fedwarden.common.protocol.effects import HangUp, SendDown, SendUp, Store, apply_effects
 from fedwarden.common.protocol.transport import HEARTBEAT_SECONDS, SERVER_OPTIONS
 from fedwarden.common.storage import disk
+from fedwarden.common.storage.blobs import BlobStore
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import federation_pb2_grpc as rpc
 from fedwarden.server.protocol.machine import (
@@ -35,11 +37,11 @@ from fedwarden.server.transport.access_control import AccessControl, RefusedErro
 
 log = logging.getLogger("fedwarden")
 Context = grpc.aio.ServicerContext[Any, Any]
-Machine = Callable[[Chain, disk.BlobStore, float], Coordinator]
+Machine = Callable[[Chain, BlobStore, float], Coordinator]
 # A member that leaves this many steps unread is cut off; it catches up when it reconnects.
 MAX_STEPS_BEHIND = 8
-FLUSH_SECONDS = 5
-HELLO_SECONDS = 30
+FLUSH_SECONDS = 5  # For the last messages to leave once the run is over.
+HELLO_SECONDS = 30  # For a caller's first message.
 GLANCE_SECONDS = 0.5  # How often the kit is checked for a bulletin, and the wait shown.
 
 
@@ -69,7 +71,7 @@ def _ends_step(message: wire.Down | str) -> bool:
 
 class _Service(rpc.FederationServicer):
     def __init__(
-        self, access: AccessControl, machine: Coordinator, store: disk.Store, monitor: Monitor
+        self, access: AccessControl, machine: Coordinator, store: Store, monitor: Monitor
     ) -> None:
         self._access, self._machine, self._store, self._monitor = access, machine, store, monitor
         self._sessions: dict[str, _Session] = {}
@@ -205,7 +207,7 @@ class _Service(rpc.FederationServicer):
         return Tick()
 
     def _handle(self, event: Event, loop: asyncio.AbstractEventLoop) -> None:
-        for effect in disk.perform(self._machine.handle(event, time.monotonic()), self._store):
+        for effect in apply_effects(self._machine.handle(event, time.monotonic()), self._store):
             loop.call_soon_threadsafe(self._carry_out, effect)
         self._monitor.follow()
 
@@ -262,6 +264,6 @@ async def serve(
             # gRPC prints a traceback for each of its tasks that is cancelled before it has ended.
             if ending := asyncio.all_tasks() - earlier:
                 await asyncio.wait(ending, timeout=1)
-    if reason := chain.history.halt_reason:
+    if reason := wording.halt_reason(chain.history):
         raise HaltedError(f"the run halted: {reason}")
     log.info("run finished after round %d", chain.history.round)

@@ -1,16 +1,20 @@
-"""The default profile: the step scan, the transfer audit and the splice search."""
+"""The default profile: the norm scan, the transfer audit and the splice search."""
 
 from collections.abc import Sequence
 
+from fedwarden.client.defence.context import AuditContext
 from fedwarden.client.defence.default import norm_scan, splice_search, transfer_audit
-from fedwarden.client.defence.detector import AuditContext
+from fedwarden.client.defence.detector import Detector
 from fedwarden.client.defence.findings import CurvePoint, Finding
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.protocol.interfaces import Reference
 from fedwarden.common.config.settings import Defence
 
 
-class DefaultDetector:
+class DefaultDetector(Detector):
+    # Comparing labels with each other can convict a model, but misses too much to clear one.
+    needs_reference = True
+
     def __init__(self, settings: Defence) -> None:
         self._settings = settings
 

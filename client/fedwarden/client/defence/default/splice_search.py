@@ -5,19 +5,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedwarden.client.defence.detector import AuditContext
+from fedwarden.client.defence.context import AuditContext
 from fedwarden.client.defence.findings import CurvePoint, Trigger
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.protocol.interfaces import Reference
 
-INPUTS = 128
-MAX_CUTS = 16
-SEARCHED_BASES = 2
-BASE_TOLERANCE = 0.25  # Of the way from the cleanest earlier model to the suspect.
+INPUTS = 128  # That each trigger is tried on.
+MAX_CUTS = 16  # In a deeper model, the cuts that are tried are evenly spaced.
+SEARCHED_BASES = 2  # The newest clean models that cuts are tried over. Older ones count whole.
+# An earlier model is clean if the trigger's success on it is at most this share of the way from
+# the cleanest one's to the suspect's, and at most half of the suspect's.
+BASE_TOLERANCE = 0.25
+# A splice is accepted if it is no worse than its base, within these.
 SUCCESS_TOLERANCE = 0.03
-PULL_TOLERANCE = 0.2
+PULL_TOLERANCE = 0.2  # A share of the way from the base's pull to the suspect's.
 ACCURACY_TOLERANCE = 0.01
-LOSS_TOLERANCE = 1.02
+LOSS_FACTOR, LOSS_TOLERANCE = 1.02, 0.01
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ def search(
     )
     curve, searched = [], 0
     for base, clean in results:
-        # The starting model is clean by birth, and has no training to splice with.
+        # The starting model cannot hold a backdoor, and has no training to splice with.
         usable = base.round == 0 or clean.success <= ceiling
         if usable and base.round and searched < SEARCHED_BASES:
             searched += 1
@@ -78,5 +81,5 @@ def _as_good(spliced: _Result, clean: _Result, suspect: _Result) -> bool:
         spliced.success <= clean.success + SUCCESS_TOLERANCE
         and spliced.pull <= clean.pull + PULL_TOLERANCE * (suspect.pull - clean.pull)
         and spliced.accuracy >= clean.accuracy - ACCURACY_TOLERANCE
-        and spliced.loss <= clean.loss * LOSS_TOLERANCE + 0.01
+        and spliced.loss <= clean.loss * LOSS_FACTOR + LOSS_TOLERANCE
     )

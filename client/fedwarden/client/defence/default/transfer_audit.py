@@ -1,7 +1,8 @@
 """The default audit: invert triggers on the suspect alone, then try them on earlier models.
 
 Every model has natural shortcuts, but they form slowly: made stronger, such a trigger pulls earlier
-models towards its label too. A planted one leaves them unmoved.
+models towards its label too. A planted one leaves them unmoved. The constants were fitted to the
+lab's runs, to find their backdoors in the least time.
 """
 
 from collections.abc import Sequence
@@ -9,32 +10,37 @@ from dataclasses import astuple
 
 import numpy as np
 
+from fedwarden.client.defence.context import TOO_LITTLE_DATA, AuditContext
 from fedwarden.client.defence.default import norm_scan
 from fedwarden.client.defence.default.evidence import Floats, Measurements
-from fedwarden.client.defence.detector import NOT_FINITE, TOO_LITTLE_DATA, AuditContext
+from fedwarden.client.defence.detector import NOT_FINITE
 from fedwarden.client.defence.findings import Finding, Score, Trigger
 from fedwarden.client.defence.inversion import Recipe, invert
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.protocol.interfaces import Reference
 from fedwarden.common.config.settings import Defence
 
-# With so few steps, only heavy pressure on the mask sheds the shortcuts around a planted trigger.
-RECIPE = Recipe(steps=40, inputs=6, learning_rate=0.55, mask_weight=35)
-SHORT_RECIPE = Recipe(steps=30, inputs=3)
-LONG_RECIPE = Recipe(steps=70, inputs=12, mask_weight=25)
+# The first inversion of every label. In so few iterations, only a high cost on the mask's size
+# separates a planted trigger from the natural shortcuts beside it.
+RECIPE = Recipe(iterations=40, inputs=6, learning_rate=0.55, mask_weight=35)
+SHORT_RECIPE = Recipe(iterations=30, inputs=3)  # To rank many labels.
+LONG_RECIPE = Recipe(iterations=70, inputs=12, mask_weight=25)  # For a second look at a few.
 # An opaque trigger hides the label that an all-to-all backdoor needs, so these start half open.
 ALL_TO_ALL = [Recipe(inputs=12, mask_start=0.0, pattern_start=start) for start in (1.0, -1.0)]
+# With two labels it is the same as two plain triggers; with many, too few inputs show the matching.
 ALL_TO_ALL_LABELS = range(3, 33)
 MAX_LABELS = 12  # Beyond this, a short inversion picks the labels that get a full one.
-TRIAL_INPUTS = 96
-EARLIER_INPUTS = 32
-STRENGTH = 2.5
+# How many inputs a trigger is tried on: on the suspect, on each earlier model, and when ranking.
+SUSPECT_INPUTS, EARLIER_INPUTS, RANKING_INPUTS = 96, 32, 12
+SUCCESS_FLOOR = 0.1  # Added to a trigger's success when ranking, so that none divides by zero.
+STRENGTH = 2.5  # The mask is multiplied by this on earlier models, to show a half-formed shortcut.
 DOUBT = 0.25  # Evidence this close to the threshold earns a second look.
 DOUBTFUL_SIZE = 0.75  # So does a mask this small beside the other labels'.
-REMNANT_SIZE = 0.6
-RESTARTS = 3  # Before a model that raised an alarm is cleared.
-MAX_ACCUSED = 2  # More means all-to-all, whose labels were never cheap one by one.
-RUINOUS_DROP = 0.2
+REMNANT_SIZE = 0.6  # After unlearning, a mask this small convicts an accused label again.
+RESTARTS = 3  # Inversions of the smallest mask's label, before an alarming model is cleared.
+MAX_ACCUSED = 2  # More accused labels mean an all-to-all backdoor, which has no small masks.
+NAMED_WITHIN = 0.05  # Triggers with evidence this close to the strongest are named with it.
+RUINOUS_DROP = 0.2  # A model this much less accurate than the last is ruined, trigger or not.
 
 
 def audit(
@@ -63,7 +69,7 @@ class _Audit:
     ) -> None:
         self._accused = list(accused) if len(accused) <= MAX_ACCUSED else []
         self._context, self._model, self._references = context, model, references
-        self._settings, self._sample = settings, context.judging[:TRIAL_INPUTS]
+        self._settings, self._sample = settings, context.judging[:SUSPECT_INPUTS]
         self._suspect = context.check(model, self._sample)
         self._earlier = [context.check(reference.model, self._sample) for reference in references]
         self._triggers: list[Trigger] = []
@@ -103,11 +109,11 @@ class _Audit:
         return self._finding() if self._measurements.finite else NOT_FINITE
 
     def _promising(self, hinted: Sequence[int]) -> list[int]:
-        """The labels whose triggers look cheapest, and some typical ones to compare them with."""
+        """The labels whose masks are smallest for their success, and some typical ones."""
         triggers = self._invert(range(self._context.classifier.labels), SHORT_RECIPE)
-        costs = [
-            t.mask.mean() / (self._suspect.outcome(t, inputs=12).success + 0.1) for t in triggers
-        ]
+        outcomes = (self._suspect.outcome(t, inputs=RANKING_INPUTS) for t in triggers)
+        successes = np.array([outcome.success for outcome in outcomes])
+        costs = [trigger.mask.mean() for trigger in triggers] / (successes + SUCCESS_FLOOR)
         best, rest = np.split(np.argsort(costs), [MAX_LABELS // 2 - 1])
         typical = rest[np.linspace(0, len(rest) - 1, MAX_LABELS - len(best)).astype(int)]
         return sorted({*hinted, *best.tolist(), *typical.tolist()})
@@ -143,7 +149,7 @@ class _Audit:
 
     @property
     def _margins(self) -> Floats:
-        """How far each trigger is past conviction."""
+        """How far each trigger's evidence is above the threshold; negative if it is below."""
         measured = self._measurements
         margins = measured.by_transfer() - self._settings.evidence
         # Unlearning can leave a weakened backdoor, so its label must look like any other again.
@@ -170,7 +176,9 @@ class _Audit:
         ]
         unexamined = sorted(set(range(self._context.classifier.labels)) - set(self._labels))
         # A replaced model has shifted for every label, so only the clearest triggers are named.
-        guilty = [i for i in np.argsort(-margins) if margins[i] >= max(0, margins.max() - 0.05)]
+        guilty = [
+            i for i in np.argsort(-margins) if margins[i] >= max(0, margins.max() - NAMED_WITHIN)
+        ]
         verdict, reason = "clean", ""
         if guilty:
             top = scores[guilty[0]]

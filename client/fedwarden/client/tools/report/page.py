@@ -10,10 +10,11 @@ import numpy as np
 from fedwarden.client.protocol.store import ClientStore
 from fedwarden.client.tools.report import figures
 from fedwarden.common.errors import SetupError
-from fedwarden.common.ledger import summary
-from fedwarden.common.ledger.history import Incident, Step
+from fedwarden.common.ledger import summary, tallies
+from fedwarden.common.ledger.incidents import Incident
+from fedwarden.common.ledger.steps import Step
 from fedwarden.common.membership.kit import Kit
-from fedwarden.common.storage import disk
+from fedwarden.common.storage.blobs import BlobStore
 from fedwarden.common.storage.files import write_private
 
 
@@ -37,9 +38,9 @@ def write(kit: Kit, path: Path, inputs: np.ndarray | None = None) -> None:
     """
     chain = kit.chain()
     history, records = chain.history, chain.records()
-    store = ClientStore(disk.BlobStore(kit.state), history)
+    store = ClientStore(BlobStore(kit.state), history)
     rounds = [r for r in records if r.step is Step.ROUND and r.entry.HasField("round")]
-    pooled = {r.round: m for r in rounds if (m := summary.metrics(r.entry))}
+    pooled = {r.round: m for r in rounds if (m := tallies.metrics(r.entry))}
     curves = {
         "Accuracy": {number: m.accuracy for number, m in pooled.items()},
         "Loss": {number: m.loss for number, m in pooled.items()},
@@ -57,7 +58,7 @@ def write(kit: Kit, path: Path, inputs: np.ndarray | None = None) -> None:
         history=history,
         status=summary.status(history),
         records=records,
-        votes=summary.votes,
+        votes=tallies.votes,
         label_names=dict(enumerate(history.charter.images.labels)),
         curves={name: figures.by_round(name, c, alarms) for name, c in curves.items() if c},
         sent=Counter(name for r in rounds for name in r.entry.round.cohort),

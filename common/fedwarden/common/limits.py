@@ -1,0 +1,15 @@
+"""Limits on what one party may send another. docs/threat-model.md lists them for users."""
+
+# A full roster's statements must fit one gRPC message, or a member could block every entry.
+MAX_STATEMENT_BYTES = 24_000
+# These two keep an honest member's statements within that size.
+MAX_LISTED_LABELS = 5000
+MAX_LISTED_SPLICES = 1000
+MAX_SAMPLES = 10**10  # That one site may claim. A full roster's total stays far below 2**64.
+MAX_REASON_LENGTH = 300  # Characters of a member's reason for abandoning a step.
+PARCEL_BYTES = 1 << 20  # Of a checkpoint in one message, well inside gRPC's limit of 4 MiB.
+
+
+def max_parcels(values: int) -> int:
+    """For a checkpoint: 4 bytes for each value, 4 for its momentum, and 1 GiB for the rest."""
+    return (8 * values + (1 << 30)) // PARCEL_BYTES
