@@ -30,7 +30,7 @@ spec:
       initContainers:
         # A kit holds its party's state, so it moves from the secret to the volume, once.
         - name: kit
-          image: fedwarden-client:0.2.0
+          image: fedwarden-client:0.3.0
           command:
             - sh
             - -ec
@@ -47,7 +47,7 @@ spec:
             - { name: secret, mountPath: /secret, readOnly: true }
       containers:
         - name: client
-          image: fedwarden-client:0.2.0
+          image: fedwarden-client:0.3.0
           args: [client, /state/kit, --task, "/data/task.py:make_task", --wait, "3600", --log, json]
           securityContext: *unprivileged
           readinessProbe:

@@ -29,7 +29,7 @@ spec:
       initContainers:
         # A kit holds its party's state, so it moves from the secret to the volume, once.
         - name: kit
-          image: fedwarden-coordinator:0.2.0
+          image: fedwarden-coordinator:0.3.0
           command:
             - sh
             - -ec
@@ -46,7 +46,7 @@ spec:
             - { name: secret, mountPath: /secret, readOnly: true }
       containers:
         - name: coordinator
-          image: fedwarden-coordinator:0.2.0
+          image: fedwarden-coordinator:0.3.0
           args: [coordinator, /state/kit, --log, json]
           securityContext: *unprivileged
           readinessProbe:

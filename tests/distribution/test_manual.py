@@ -1,5 +1,6 @@
 """The manual against the product: its walk-throughs run, and all that it names exists."""
 
+import inspect
 import os
 import re
 import shlex
@@ -108,3 +109,24 @@ def settings(model):
 def test_every_setting_is_described(model, pages):
     text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
     assert [name for name in settings(model) if not re.search(rf"[`.\[]{name}[`.\]]", text)] == []
+
+
+def test_the_api_reference_imports_and_lists_every_argument():
+    text, names = (ROOT / "docs/api.md").read_text(), {}
+    exec("".join(blocks("api.md", "python")), names)
+    screening = [getattr(names["screening"], name) for name in names["screening"].__all__]
+    for public in [names["Task"], names["ImageFolder"], *filter(inspect.isfunction, screening)]:
+        for name in [public.__name__, *inspect.signature(public).parameters]:
+            assert re.search(rf"`{name}`|## {name}", text), name
+
+
+def test_every_module_that_the_architecture_names_exists():
+    text = (ROOT / "docs/architecture.md").read_text()
+    named = re.findall(r"`(common|server|client)/([\w/]+\.py)`", text)
+    assert len(named) > 10
+    assert [n for n in named if not (ROOT / n[0] / "fedwarden" / n[0] / n[1]).exists()] == []
+
+
+def test_the_release_is_the_changelogs_newest():
+    newest = re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.M)[1]
+    assert fedwarden("--version") == f"fedwarden {newest}\n"
