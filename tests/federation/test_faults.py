@@ -102,7 +102,7 @@ def test_a_member_uploads_to_one_cohort_only_even_across_a_restart(kits):
     assert any("different cohort" in e.text for e in effects if isinstance(e, Log))
 
 
-def test_a_member_dealt_a_bad_copy_gets_the_secret_from_another(kits, monkeypatch):
+def test_a_member_dealt_a_bad_copy_gets_the_secret_from_another(kits, monkeypatch, caplog):
     seal = steps.seal
     monkeypatch.setattr(
         steps,
@@ -113,6 +113,7 @@ def test_a_member_dealt_a_bad_copy_gets_the_secret_from_another(kits, monkeypatc
     )
     federation = federate(kits())
     federation.run()
+    assert caplog.text.count("a dealt a bad copy of the group secret") == 1
     name = secret_name(federation.history.key)
     assert federation.stores["e"].blobs[name] == federation.stores["a"].blobs[name]
     assert federation.history.lineage.cohorts[1] == tuple("abcde")

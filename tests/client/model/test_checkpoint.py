@@ -1,5 +1,7 @@
 """Splicing, advancing and storing a model."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -47,3 +49,13 @@ def test_a_checkpoint_opens_only_under_its_digest():
     for bad in (b"", content[:-1], content[:-1] + b"?", b"\x80\x04K\x01."):
         with pytest.raises(BadCheckpointError):
             Checkpoint.from_bytes(bad, start.digest)
+
+
+@pytest.mark.parametrize("part", ["values", "fixed", "change_norms", "velocity"])
+def test_the_digest_covers_every_array(part):
+    start = prepare(Task(Odd(), DATA), DEVICE).adapter.snapshot()
+    model = replace(start, change_norms=np.ones((1, 4)), velocity=np.ones_like(start.values))
+    changed = getattr(model, part).copy()
+    changed.reshape(-1).view(np.uint8)[-1] ^= 1
+    with pytest.raises(BadCheckpointError, match="digest"):
+        Checkpoint.from_bytes(replace(model, **{part: changed}).to_bytes(), model.digest)

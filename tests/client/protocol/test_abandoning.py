@@ -3,6 +3,7 @@
 from fedwarden.common.ledger.steps import Step
 from fedwarden.lab.local.federation import Federation
 from fedwarden.proto.v1 import federation_pb2 as wire
+from fedwarden.proto.v1 import ledger_pb2 as pb
 from support.scripted import federate
 
 
@@ -23,6 +24,21 @@ def test_a_client_that_is_shown_too_small_a_cohort_names_the_phase_and_the_cause
     assert f"abandoned the round step {reason}" in caplog.messages
     assert f"a abandoned the round step, and says {reason!r}" in caplog.messages
     assert federation.history.step is Step.FINISHED
+
+
+def test_a_client_refuses_a_cohort_whose_mask_keys_the_coordinator_swapped(kits, caplog):
+    class Swapping(Federation):
+        def send_down(self, name, message):
+            if name == "a" and message.HasField("cohort") and self.history.height == 2:
+                message = wire.Down(parent=message.parent, cohort=message.cohort)
+                for signed in message.cohort.ready[1:]:
+                    says = pb.Statement.FromString(signed.body)
+                    says.ready.mask_key = b"k" * 32
+                    signed.body = says.SerializeToString()
+            super().send_down(name, message)
+
+    federate(kits(run={"rounds": 1}), kind=Swapping).run()
+    assert "a statement in the name of b has a bad signature" in caplog.text
 
 
 def test_the_coordinator_is_not_told_where_a_checksum_failed(kits):

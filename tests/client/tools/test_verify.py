@@ -86,9 +86,11 @@ def test_an_entry_with_a_minority_of_endorsements_fails(kit):
 
 def test_a_changed_or_missing_model_fails(kit):
     blobs, name = BlobStore(kit.state), model_name(kit.chain().history.model.digest)
-    blobs[name] = blobs[name].replace(b"w0", b"w9")
-    with pytest.raises(StorageError, match="damaged"):
-        verify_kit(kit)
+    content, weights = blobs[name], live.final_model(kit).values
+    for old, new in ((b"w0", b"w9"), (weights.tobytes(), (weights + 1).tobytes())):
+        blobs[name] = content.replace(old, new)
+        with pytest.raises(StorageError, match="damaged"):
+            verify_kit(kit)
     del blobs[name]
     with pytest.raises(StorageError, match="missing"):
         verify_kit(kit)

@@ -9,6 +9,7 @@ from torch.utils.data import TensorDataset
 from fedwarden.client import Task
 from fedwarden.client.defence import hardening
 from fedwarden.client.defence.findings import Trigger
+from fedwarden.client.training.classification import CrossEntropy
 from fedwarden.client.training.loop import fit
 from fedwarden.common.config.settings import Training
 from support.torch_runs import released, run_task
@@ -83,6 +84,14 @@ def test_nor_does_a_wrapper_hide_the_softmax(wrapper):
         fit(wrapped, blobs(1), Training())
 
     assert_as_without("softmax", train)
+
+
+def test_a_softmax_in_evaluation_only_is_undone_after_training_too():
+    model, batch = Net("in evaluation only"), blobs(1).tensors
+    loss = CrossEntropy(model)
+    in_training = loss(batch)
+    model.eval()
+    torch.testing.assert_close(loss(batch), in_training)
 
 
 @pytest.mark.parametrize("unit", [1, 1000])  # Raw features make most probabilities underflow.

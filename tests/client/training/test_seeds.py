@@ -1,5 +1,7 @@
 """Nobody who lacks a site's key can predict the random numbers that it trains with."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,6 @@ from torch.utils.data import TensorDataset
 from fedwarden.client import Task
 from fedwarden.client.learner import TorchLearner
 from fedwarden.client.training.seeds import privately_seeded
-from support.kits import make_kits
 from support.torch_runs import DEVICE
 
 DATA = TensorDataset(torch.randn(64, 4), torch.arange(64) % 3)
@@ -17,6 +18,11 @@ DATA = TensorDataset(torch.randn(64, 4), torch.arange(64) % 3)
 
 def add_noise(model, round_number):
     model[0].weight.data += torch.randn_like(model[0].weight)
+
+
+def impostor(made):
+    """Everything that is public about site a, with another member's private keys."""
+    return replace(made["b"].identity(), name="a")
 
 
 def update(kit, train=None, *, reseed=False, height=2):
@@ -34,13 +40,10 @@ def update(kit, train=None, *, reseed=False, height=2):
 @pytest.mark.parametrize("train", [None, add_noise])
 def test_knowing_the_charter_the_task_and_the_data_does_not_give_the_update(kits, train, reseed):
     made = kits("abc")
-    # Everything that is public about site a, with another member's private keys.
-    identity = made["b"].identity()
-    impostor = type(identity)("a", identity.signing_key, identity.sealing_key)
-    own = update(made["a"], train, reseed=reseed)
+    other, own = impostor(made), update(made["a"], train, reseed=reseed)
     assert np.array_equal(own, update(made["a"], train, reseed=reseed))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(made["a"]), "identity", lambda _: impostor)
+        patch.setattr(type(made["a"]), "identity", lambda _: other)
         assert not np.allclose(own, update(made["a"], train, reseed=reseed))
 
 
@@ -49,16 +52,16 @@ def test_a_retry_from_the_same_model_gets_new_noise(kits):
     assert not np.allclose(update(kit, add_noise, height=2), update(kit, add_noise, height=4))
 
 
-def test_a_gpu_that_the_client_did_not_pick_gets_a_private_seed_too(tmp_path, monkeypatch):
-    given, in_force = [], []
+def test_a_gpu_that_the_client_did_not_pick_gets_a_private_seed_too(kits, monkeypatch):
+    made, given, in_force = kits("abc"), [], []
     monkeypatch.setattr(torch.cuda, "manual_seed_all", given.append)
 
     def make_task(name):
         return Task(nn.Linear(4, 3), DATA, train=lambda *_: in_force.append(given[-1]))
 
-    for federation in "xy":  # The same names and seed, and other keys.
-        kit = make_kits(tmp_path / federation, "abc")["a"]
-        learner = TorchLearner(make_task, kit, torch.device("cpu"))
+    for identity in (made["a"].identity(), impostor(made)):
+        monkeypatch.setattr(type(made["a"]), "identity", lambda _, identity=identity: identity)
+        learner = TorchLearner(make_task, made["a"], torch.device("cpu"))
         model = learner.starting_model(reseed=False)
         learner.audit(model, [])
         learner.train(model, 1, 0, ())

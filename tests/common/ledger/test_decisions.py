@@ -1,3 +1,4 @@
+import copy
 import itertools
 
 import pytest
@@ -6,6 +7,8 @@ from fedwarden.common.errors import PeerError
 from fedwarden.common.ledger import decisions, statements
 from fedwarden.common.ledger.cohort import Cohort
 from fedwarden.common.ledger.steps import Step
+from fedwarden.common.protocol.effects import apply_effects
+from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
 from support.scripted import federate
 
@@ -14,8 +17,8 @@ class Voters:
     """A federation stopped at a step, whose members sign whatever a test asks."""
 
     def __init__(self, kits, step):
-        federation = federate(kits)
-        federation.run(lambda: federation.history.step is step)
+        self.federation = federation = federate(kits)
+        federation.run(lambda: federation.clients["a"].history.step is step)
         self.history = federation.history
         self.identities = {name: kit.identity() for name, kit in kits.items()}
 
@@ -23,6 +26,12 @@ class Voters:
         return statements.verify(
             statements.sign(self.identities[name], self.history, **kind), self.history
         )
+
+    def endorses(self, entry):
+        """Whether a real client signs `entry` when the coordinator proposes it."""
+        proposal = wire.Down(parent=self.history.head, proposal=entry.SerializeToString())
+        effects = self.federation.clients["a"].receive(proposal)
+        return bool(list(apply_effects(effects, self.federation.stores["a"])))
 
     def ready(self, names="abc", samples=1):
         return [
@@ -83,22 +92,35 @@ def test_clean_votes_on_another_model_do_not_clear_this_one(kits):
     assert decisions.justify(voters.history, evidence).entry.audit.verdict == pb.INCONCLUSIVE
 
 
-def test_a_proposal_must_follow_from_its_own_evidence(kits):
+def test_a_proposal_must_follow_from_its_own_evidence(kits, caplog):
     voters = Voters(kits(), Step.ROUND)
     entry = decisions.justify(voters.history, voters.scans([pb.CLEAN, pb.CLEAN, pb.ALARM])).entry
-    decisions.check(voters.history, entry.SerializeToString())
-    entry.round.verdict = pb.CLEAN
-    with pytest.raises(PeerError, match="not the one"):
-        decisions.check(voters.history, entry.SerializeToString())
-    entry.evidence[-1].CopyFrom(entry.evidence[-2])
-    with pytest.raises(PeerError, match="counted twice"):
-        decisions.check(voters.history, entry.SerializeToString())
+    forged = copy.deepcopy(entry)
+    forged.round.verdict = pb.CLEAN
+    assert not voters.endorses(forged)
+    assert "not the one that its reports justify" in caplog.messages[-1]
+    forged.evidence[-1].CopyFrom(forged.evidence[-2])
+    assert not voters.endorses(forged)
+    assert "counted twice" in caplog.messages[-1]
+    assert voters.endorses(entry)
 
 
-def test_an_audit_cannot_be_given_up_and_asked_again(kits):
-    history = Voters(kits(), Step.AUDIT).history
-    with pytest.raises(PeerError):
-        decisions.check(history, decisions.void(history, [], ["a"]).SerializeToString())
+def test_an_audit_cannot_be_given_up_and_asked_again(kits, caplog):
+    voters = Voters(kits(), Step.AUDIT)
+    assert not voters.endorses(decisions.void(voters.history, [], ["a"]))
+    assert "not the one that its reports justify" in caplog.messages[-1]
+
+
+def test_a_vote_does_not_count_in_a_later_step_of_the_same_round(kits):
+    federation = federate(kits("abc"), c={"attacks": {2}})
+    history, identity = federation.history, federation.kits["a"].identity()
+    federation.run(lambda: history.step is Step.AUDIT)
+    vote = statements.sign(identity, history, audit=pb.Audit(verdict=pb.CLEAN))
+    says = statements.verify(vote, history).says
+    federation.run(lambda: history.step is Step.CONFIRM)
+    assert (says.round, says.attempt) == (history.round, history.attempt)
+    with pytest.raises(PeerError, match="another step"):
+        statements.verify(vote, history)
 
 
 def test_a_cohort_must_be_large_enough_invited_and_plausible(kits):

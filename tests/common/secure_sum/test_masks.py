@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import pytest
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedwarden.client.protocol.store import ClientStore
@@ -48,16 +49,18 @@ class Intercepted(Federation):
         return list(apply_effects(effects, self.stores[name]))[-1].message
 
 
-def test_an_ally_who_announces_an_equivalent_of_a_members_key_cancels_no_mask(kits):
+@pytest.mark.parametrize("order", ["names", "keys"])
+def test_an_ally_who_announces_an_equivalent_of_a_members_key_cancels_no_mask(kits, order):
     federation = federate(kits(HONEST + ALLY), {"size": 5000}, kind=Intercepted)
     federation.run(lambda: len(federation.ready) == len(federation.kits))
     history, ready = federation.history, federation.ready
     keys = {name: pb.Statement.FromString(ready[name].body).ready.mask_key for name in HONEST}
-    # If the keys' byte order gave each mask its sign, the victim would add one and subtract it.
+    # If this order gives the masks their signs, the victim adds one and subtracts the other.
+    rank = {n: (n, ALLY) if order == "names" else (keys[n], equivalent(keys[n])) for n in HONEST}
     victim, other = next(
         (victim, other)
         for victim, other in itertools.permutations(HONEST, 2)
-        if (keys[victim] < keys[other]) != (keys[victim] < equivalent(keys[other]))
+        if min(rank[other]) < rank[victim][0] < max(rank[other])
     )
     anyone = X25519PrivateKey.generate()
     assert agree(anyone, keys[other]) == agree(anyone, equivalent(keys[other]))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedwarden.common.ledger import statements
+from fedwarden.common.ledger import statements, tallies
 from fedwarden.common.ledger.steps import Step
 from fedwarden.lab.local.federation import Federation
 from fedwarden.proto.v1 import federation_pb2 as wire
@@ -109,4 +109,19 @@ def test_a_voter_who_signs_twice_is_named_and_counted_once(kits, caplog):
     federation = federate(kits("abc"), kind=Twice)
     federation.run()
     assert "from a: two different scan statements" in caplog.text
-    assert not federation.history.incidents
+    records = federation.coordinator.chain.records()
+    counted = [tallies.votes(record.entry) for record in records if record.step is Step.ROUND]
+    assert counted == [{"clean": list("abc")}] * 3
+
+
+def test_a_member_cannot_have_anothers_vote_counted_again_as_its_own(kits, caplog):
+    class Echoing(Federation):
+        def send_up(self, name, message):
+            super().send_up(name, message)
+            if name == "a" and pb.Statement.FromString(message.statement.body).HasField("scan"):
+                super().send_up("c", message)
+
+    federation = federate(kits("abc", run={"rounds": 1}), kind=Echoing)
+    federation.run(lambda: federation.history.round)
+    assert "from c: a statement in the name of a" in caplog.text
+    assert tallies.votes(federation.coordinator.chain.records()[-1].entry) == {"clean": list("abc")}
