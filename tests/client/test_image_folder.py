@@ -144,3 +144,27 @@ def test_new_files_move_no_image_into_or_out_of_the_holdout(tmp_path):
 def test_a_mistyped_model_gets_a_suggestion():
     with pytest.raises(SetupError, match="try resnet18"):
         image_folder.build_model(Images(model="resnet-18", labels=LABELS))
+
+
+def test_no_link_brings_in_another_labels_images_or_renames_a_folder(tmp_path):
+    site = tmp_path / "site"
+    for name in ("archive/cat/zz/cat.png", "archive/dog/dog.png"):
+        save(tmp_path / name)
+    (site / "lost+found").mkdir(parents=True, mode=0)
+    for label in ("cat", "dog"):
+        (site / label).symlink_to(tmp_path / "archive" / label)
+    (site / "cat/up").symlink_to("..")
+    (site / "cat/latest").symlink_to("zz")
+    assert ImageFolder(site, LABELS).paths == [site / "cat/zz/cat.png", site / "dog/dog.png"]
+    (site / "cat/other").symlink_to("../dog")
+    with pytest.raises(SetupError, match="one folder, under two labels"):
+        ImageFolder(site, LABELS)
+
+
+def test_a_window_is_checked_and_is_not_applied_to_a_pgm_that_names_its_own_white(tmp_path):
+    (tmp_path / "cat").mkdir()
+    (tmp_path / "cat/a.pgm").write_bytes(b"P5 1 1 4095\n" + (1024).to_bytes(2))
+    pixels, _ = ImageFolder(tmp_path, LABELS, 8, window=(0, 4095))[0]
+    assert pixels.mean() == pytest.approx(-0.5, abs=1e-3)
+    with pytest.raises(SetupError, match="a low and a high level"):
+        ImageFolder(tmp_path, LABELS, window=(5, 5))

@@ -42,6 +42,8 @@ class ImageFolder(Dataset[tuple[torch.Tensor, int]]):
         self, root: Path | str, labels: Sequence[str], size: int = 64, window: Sequence[float] = ()
     ) -> None:
         self.root, self._read = Path(root), partial(read_image, size=size, window=window)
+        if window and not (len(window) == 2 and window[0] < window[1]):
+            raise SetupError("window must be a low and a high level, as in (0, 4095)")
         numbers = {fold(label): number for number, label in enumerate(labels)}
         self.paths: list[Path] = []
         self.labels: list[int] = []
@@ -57,9 +59,19 @@ class ImageFolder(Dataset[tuple[torch.Tensor, int]]):
             raise SetupError(
                 f"found no images; put them in folders such as {self.root / labels[0]}"
             )
+        self._check_one_label_each()
         fits = BYTES_PER_PIXEL * size * size * len(self.paths) <= MAX_CACHE_BYTES
         with ThreadPoolExecutor() as threads:
             self._cache = [pixels for pixels in threads.map(self._read, self.paths) if fits]
+
+    def _check_one_label_each(self) -> None:
+        folders = {path.parent: label for path, label in zip(self.paths, self.labels, strict=True)}
+        first: dict[Path, Path] = {}
+        for folder, label in folders.items():
+            if folders[other := first.setdefault(folder.resolve(), folder)] != label:
+                raise SetupError(
+                    f"{other} and {folder} are one folder, under two labels. Remove the link."
+                )
 
     def __len__(self) -> int:
         return len(self.paths)

@@ -38,7 +38,7 @@ class TorchLearner:
         self.task = loading.build(make_task, self.name, kit.charter.run.seed)
         self._modes = {module: module.training for module in self.task.model.modules()}
         self._prepared = prepare(self.task, device)
-        self.adapter, self._metrics = self._prepared.adapter, self._prepared.metrics
+        self.adapter, self._evaluator = self._prepared.adapter, self._prepared.evaluator
         self.samples = len(self.task.data)  # type: ignore[arg-type]
         self.rule = self._screen if self.task.screen else None
         self.follow(kit.charter, height=0)
@@ -92,13 +92,13 @@ class TorchLearner:
             return self.adapter.change_since(model) * np.float32(hardening.OVERSHOOT)
 
     def quality(self, model: Checkpoint) -> Quality:
-        return self._metrics.reported(model)
+        return self._evaluator.reported(model)
 
     def scan(self, before: Checkpoint, after: Checkpoint) -> Finding:
         self.adapter.check(after)
         if not self._detector:
             return Finding(verdict="clean")
-        ruined = ruin.check(self._metrics.on_sample(before), self._metrics.on_sample(after))
+        ruined = ruin.check(self._evaluator.on_sample(before), self._evaluator.on_sample(after))
         return ruined or self._detector.scan(before, after)
 
     def audit(

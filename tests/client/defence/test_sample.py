@@ -1,5 +1,6 @@
 """The examples that a site audits with."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -67,3 +68,17 @@ def test_a_study_of_an_outcome_that_one_patient_in_a_hundred_has_passes_its_audi
 
     history = run_task(kits("abc", run={"rounds": 4}), make_task).history
     assert (history.step, history.model.round, history.model.audited) == (Step.FINISHED, 4, True)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        [(torch.ones(1 + n), 1) for n in range(3)],
+        [(torch.ones(2, 1), 1)],
+        [(torch.ones(1), torch.tensor([0.3, 0.7]))],
+    ],
+    ids=["ragged", "two views", "soft labels"],
+)
+def test_training_data_of_another_form_than_the_holdout_is_not_searched(data):
+    context = audit_context(Task(nn.Linear(1, 2), data, numbered([291, 9])))
+    assert len(context.classifier.sample) == 300

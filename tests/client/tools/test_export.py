@@ -71,3 +71,17 @@ def test_the_starting_model_is_no_result_before_the_first_round_or_during_a_repa
     with pytest.raises(SetupError, match="no trained model has passed the checks yet"):
         export(stored(federation), tmp_path / "model")
     assert not (tmp_path / "model").exists()
+
+
+def test_a_model_with_as_many_votes_against_it_as_for_it_is_written_only_by_its_round(
+    kits, tmp_path
+):
+    attacker = {"attacks": {2}, "audit_says": "clean"}
+    federation = federate(
+        kits("abc"), {"scan_says": "clean"}, b={"audit_says": "inconclusive"}, c=attacker
+    )
+    federation.run()
+    kit = stored(federation)
+    with pytest.raises(SetupError, match="a voted against the model of round 3"):
+        export(kit, tmp_path / "model")
+    assert export(kit, tmp_path / "model", 3) == federation.history.model

@@ -17,6 +17,7 @@ from support.torch_runs import released, run_task
 ENDINGS = {
     "softmax": lambda logits, _: logits.softmax(1),
     "functional softmax": lambda logits, _: nn.functional.softmax(logits, dim=-1),
+    "widened": lambda logits, _: logits.softmax(1).float(),
     "log-softmax": lambda logits, _: logits.log_softmax(1),
     "written out": lambda logits, _: logits.exp() / logits.exp().sum(1, keepdim=True),
     "in evaluation only": lambda logits, training: logits if training else logits.softmax(1),
@@ -61,9 +62,10 @@ def test_the_default_loop_applies_no_second_softmax(ending):
     assert_as_without(ending, lambda model: fit(model, blobs(1), Training(epochs=2)))
 
 
-def test_nor_does_it_in_bfloat16():
+@pytest.mark.parametrize("ending", ["softmax", "widened"])
+def test_nor_does_it_in_bfloat16(ending):
     settings = Training(precision="bfloat16")
-    assert_as_without("softmax", lambda model: fit(model, blobs(1), settings), tolerance=0.02)
+    assert_as_without(ending, lambda model: fit(model, blobs(1), settings), tolerance=0.02)
 
 
 def test_nor_does_training_against_a_trigger():

@@ -56,10 +56,20 @@ def test_a_task_that_the_audit_cannot_handle_has_its_layer_order_all_the_same():
     assert found["first.weight"] < found["twin.weight"] < found["last.weight"]
 
 
-def test_finding_the_layer_order_leaves_no_trace_of_the_data_in_a_buffer():
-    model = nn.Sequential(torch.ao.quantization.MinMaxObserver(), nn.Linear(4, 1))
-    prepare(Task(model, TensorDataset(torch.randn(40, 4), torch.rand(40))), DEVICE)
+@pytest.mark.parametrize(
+    ("outputs", "start"), [(1, lambda t: prepare(t, DEVICE)), (3, audit_context)]
+)
+def test_start_up_leaves_no_trace_of_the_data_in_a_buffer(outputs, start):
+    model = nn.Sequential(torch.ao.quantization.MinMaxObserver(), nn.Linear(4, outputs))
+    start(Task(model, DATA, DATA))
     assert model[0].min_val == torch.inf
+
+
+def test_a_holdout_label_that_the_model_lacks_is_left_out_of_the_metrics():
+    holdout = TensorDataset(torch.randn(3, 4), torch.tensor([0, -1, 2]))
+    assert (
+        prepare(Task(nn.Linear(4, 3), DATA, holdout), DEVICE).evaluator.on_holdout().examples == 2
+    )
 
 
 def test_the_federations_layer_order_prevails_over_a_sites_own():
@@ -76,7 +86,7 @@ def test_unlabelled_examples_cost_neither_the_head_nor_the_metrics():
     labels = (torch.arange(40) % 3).masked_fill(torch.arange(40) < 10, -100)
     prepared = prepare(Task(nn.Linear(4, 3), TensorDataset(torch.randn(40, 4), labels)), DEVICE)
     assert prepared.adapter.layout.head == "weight"
-    assert prepared.metrics.reported(prepared.adapter.snapshot()).examples == 30
+    assert prepared.evaluator.reported(prepared.adapter.snapshot()).examples == 30
 
 
 @pytest.mark.parametrize(

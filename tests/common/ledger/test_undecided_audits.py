@@ -121,3 +121,13 @@ def test_a_new_charter_lets_the_final_audit_be_held_again(kits):
     federation.restart_coordinator()
     federation.up.appendleft(Amended(admin.kit.bulletin.signed, admin.kit.charter))
     assert finished(federation).model.audited
+
+
+def test_with_the_audit_off_a_round_that_too_few_called_clean_is_not_deleted(kits):
+    federation = federate(kits(defence={"audit": False}))
+    federation.run_to_round(3)
+    federation.learners["c"].scan_says = "alarm"
+    for name in "de":
+        federation.stop(name)
+    assert finished(federation).model.round == 2
+    assert set_aside(federation) == [3]

@@ -5,6 +5,7 @@ from fedwarden.client.defence.classifier import Classifier
 from fedwarden.client.defence.findings import Finding
 from fedwarden.client.defence.trigger_check import TriggerCheck
 from fedwarden.client.model.checkpoint import Checkpoint
+from fedwarden.client.training.adapter import buffers_restored
 from fedwarden.client.training.classification import Classification
 from fedwarden.client.training.preparation import PreparedTask
 from fedwarden.common.errors import SetupError, UnknownTaskError
@@ -34,7 +35,8 @@ class AuditContext:
             if not isinstance(kind, Classification):
                 raise prepared.problem or UnknownTaskError("it is not a classifier")
             drawn = sample.draw(prepared.sources, kind.labels, prepared.device)
-            self.classifier = Classifier(task.model, kind, drawn, task.input_range)
+            with buffers_restored(task.model):
+                self.classifier = Classifier(task.model, kind, drawn, task.input_range)
         except UnknownTaskError as error:
             raise SetupError(
                 f"the audit cannot handle this task: {error}. Change the task, or have the admin "

@@ -1,6 +1,7 @@
 """The examples that a site audits with."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -11,6 +12,7 @@ from torch.utils.data import Dataset
 
 from fedwarden.client.training import sampling
 from fedwarden.client.training.classification import as_pair
+from fedwarden.common.errors import SetupError
 
 SAMPLE_SIZE = 512
 RARE_QUOTA = 16  # Examples that a label is topped up to: half to invert on, and half to judge by.
@@ -35,11 +37,10 @@ def draw(sources: Sequence[Dataset[Any]], labels: int, device: torch.device) -> 
 
     An outcome that one patient in a hundred has would otherwise be too rare to audit for.
     """
-    batches = (
-        Sample(*as_pair(sampling.collate(items)))
-        for items in chain.from_iterable(sampling.shuffled(data, SAMPLE_SIZE) for data in sources)
-    )
-    first = next(batches)
+    items = sampling.shuffled(sources[0], SAMPLE_SIZE)
+    first = Sample(*as_pair(sampling.collate(next(items))))
+    rest = [items, *(sampling.shuffled(data, SAMPLE_SIZE) for data in sources[1:])]
+    batches = chain.from_iterable(_while_like(first, source) for source in rest)
     parts = [first[_known(first, labels)]]
     # With very many labels the quota shrinks, and the top-up never outgrows the sample.
     quota, room = max(1, min(RARE_QUOTA, SAMPLE_SIZE // 2 // labels)), SAMPLE_SIZE
@@ -63,6 +64,19 @@ def halves(sample: Sample) -> tuple[Sample, Sample]:
     order = sample.labels.argsort(stable=True)
     judging = sample[order[1::2]]
     return sample[order[::2]], judging[_ranks(judging.labels).argsort(stable=True)]
+
+
+def _while_like(first: Sample, source: Iterator[list[Any]]) -> Iterator[Sample]:
+    """A source's batches, if they are of the same form. An own loop may train on any other."""
+    with suppress(SetupError):
+        for items in source:
+            batch = Sample(*as_pair(sampling.collate(items)))
+            if (batch.inputs.shape[1:], batch.inputs.dtype) != (
+                first.inputs.shape[1:],
+                first.inputs.dtype,
+            ):
+                return
+            yield batch
 
 
 def _known(sample: Sample, labels: int) -> torch.Tensor:

@@ -47,6 +47,12 @@ def _result(history: History) -> CertifiedModel:
     # While a backdoor is being dealt with, the models just before it may hold it too.
     tainted = history.incident and history.incident.labels
     model = history.lineage.last_audited if tainted else history.model
+    audits = [incident for incident in history.incidents if incident.suspect.digest == model.digest]
+    if not model.audited and audits and audits[-1].contested:
+        raise SetupError(
+            f"nothing was written: {', '.join(audits[-1].objectors)} voted against the model of "
+            f"round {model.round}, and no more members called it clean. {_choices(history)}"
+        )
     if model.round:
         return model
     kept = f". {_choices(history)}" if _trained(history) else ""

@@ -1,5 +1,8 @@
 """Moving a model's state between a torch module and a checkpoint."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -18,6 +21,22 @@ def state_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
         if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_quantized:
             raise SetupError(f"{name} is lazy, sparse or quantised; use a plain dense tensor")
     return tensors
+
+
+@contextmanager
+def buffers_restored(model: nn.Module) -> Iterator[None]:
+    """Undo what running the model does to buffers such as quantisation observers.
+
+    Those follow the inputs even in evaluation, and would put a site's data in its starting model.
+    """
+    before = {n: b.clone() for n, b in model.named_buffers() if not nn.parameter.is_lazy(b)}
+    try:
+        yield
+    finally:
+        for name, buffer in model.named_buffers():
+            old = before.get(name, buffer).to(buffer.device)
+            if buffer.shape == old.shape and not torch.equal(buffer, old):
+                buffer.detach().copy_(old)
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

@@ -69,6 +69,7 @@ class Classification:
         inputs, labels = (part.to(self.loss.device) for part in as_pair(batch))
         self._model.eval()  # In training mode, BatchNorm would change the model.
         logits = self.logits(inputs).float()
+        labels = labels.masked_fill((labels < 0) | (labels >= self.labels), UNLABELLED)
         loss = float(nn.functional.cross_entropy(logits, labels, reduction="sum"))
         correct = int((logits.argmax(1) == labels).sum()) if math.isfinite(loss) else 0
         return Quality(correct, int((labels != UNLABELLED).sum()), loss)

@@ -1,7 +1,8 @@
 """Finding image files in folders as people keep them, and reading each the same way."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,15 @@ from fedwarden.common.errors import SetupError
 log = logging.getLogger("fedwarden")
 FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"}
 BYTES_PER_PIXEL = 4  # At most, in what `read_image` returns: three bytes, or one shared float.
-_SYSTEM_NAMES = {"__MACOSX", "@eaDir", "@Recycle", "@Recently-Snapshot", "Thumbs.db", "desktop.ini"}
+_SYSTEM_NAMES = {
+    "lost+found",
+    "__MACOSX",
+    "@eaDir",
+    "@Recycle",
+    "@Recently-Snapshot",
+    "Thumbs.db",
+    "desktop.ini",
+}
 _TIFF_SIGNED = (2,)
 
 
@@ -25,46 +34,51 @@ def label_folders(root: Path) -> list[Path]:
 
 
 def find_images(folder: Path) -> list[Path]:
-    """The images under `folder`, through links too. The log names whatever else is there."""
+    """The images under a label's folder, through links too. The log names anything else there."""
     suffixes = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
-    # A link to a folder that holds this one would bring in the other labels' images.
-    seen = {path.resolve() for path in (folder, *folder.absolute().parents)}
-    files = sorted(_files(folder, seen))
-    if others := [path for path in files if path.suffix.lower() not in suffixes]:
+    files, seen, pending = [], set[Path](), deque([folder])
+    while pending:
+        current = pending.popleft()
+        real = current.resolve()
+        # A link to a folder that holds the link itself would bring in the other labels' images.
+        holders = current.parent.resolve(), folder.parent.resolve(), folder.resolve()
+        if real in seen or (current != folder and any(h.is_relative_to(real) for h in holders)):
+            log.warning("skipped the link %s, which leads back to %s", current, real)
+            continue
+        seen.add(real)
+        for path in _entries(current):
+            if not path.is_dir():
+                files.append(path)
+            elif path.is_symlink():  # Last, so that a folder keeps its own name if it has two.
+                pending.append(path)
+            else:
+                pending.appendleft(path)
+    if others := sorted(path for path in files if path.suffix.lower() not in suffixes):
         log.warning("skipped %d files that are not images, such as %s", len(others), others[0])
-    return [path for path in files if path.suffix.lower() in suffixes]
+    return sorted(path for path in files if path.suffix.lower() in suffixes)
 
 
-def _files(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    for path in _entries(folder):
-        if not path.is_dir():
-            yield path
-        elif (real := path.resolve()) in seen:
-            log.warning("skipped %s, which leads to %s again", path, real)
-        else:
-            seen.add(real)
-            yield from _files(path, seen)
-
-
-def _entries(folder: Path) -> Iterator[Path]:
+def _entries(folder: Path) -> list[Path]:
     """What a folder holds, less hidden and system files, and links that lead nowhere."""
     try:
-        paths = sorted(folder.iterdir())
-    except OSError as error:
-        raise SetupError(f"cannot read the folder {folder}: {error.strerror}") from None
-    for path in paths:
-        if path.name.startswith(".") or path.name in _SYSTEM_NAMES:
-            continue
-        if path.exists():
-            yield path
-        else:
+        paths = [
+            p for p in sorted(folder.iterdir()) if p.name[0] != "." and p.name not in _SYSTEM_NAMES
+        ]
+        for path in (path for path in paths if not path.exists()):
             log.warning("skipped the link %s, since %s is not there", path, path.readlink())
+        return [path for path in paths if path.exists()]
+    except OSError as error:
+        raise SetupError(
+            f"cannot read {error.filename}: {error.strerror}. Make it readable, or move it away."
+        ) from None
 
 
 def read_image(path: Path, size: int, window: Sequence[float] = ()) -> torch.Tensor:
     """Levels from 0 to 255, of shape (3, size, size): upright, with transparency over black."""
     try:
         with Image.open(path) as opened:
+            if opened.format == "PPM" and opened.tile[0][0] != "raw":
+                window = ()  # The file names its own white, and Pillow has scaled it to that.
             image = ImageOps.exif_transpose(opened)
             if image.mode.startswith(("I", "F")):  # Converting would clip a 16-bit scan to white.
                 levels = _deep_levels(

@@ -21,15 +21,7 @@ def call_order(model: nn.Module, inputs: torch.Tensor) -> list[str]:
     def hook(name: str) -> Callable[..., None]:
         return lambda *_: called.setdefault(name)
 
-    def restore(buffer: torch.Tensor, before: torch.Tensor) -> None:
-        if buffer.shape == before.shape and not torch.equal(buffer, before):
-            buffer.copy_(before)
-
     with ExitStack() as undo:
-        # Some buffers, such as quantisation observers, follow the inputs even in evaluation.
-        for buffer in model.buffers():
-            if not nn.parameter.is_lazy(buffer):
-                undo.callback(restore, buffer, buffer.clone())
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 undo.enter_context(module.register_forward_pre_hook(hook(name)))

@@ -55,6 +55,10 @@ def _are_probabilities(outputs: object) -> bool:
     """Whether no value is negative and each example's add up to one. A NaN counts for neither."""
     if not isinstance(outputs, torch.Tensor) or outputs.ndim < 2 or outputs.shape[1] < 2:
         return False
-    tolerance = max(1e-4, 2 * torch.finfo(outputs.dtype).eps) if outputs.is_floating_point() else 0
+    if not outputs.is_floating_point():
+        return False
+    # Under autocast, even float32 outputs may have been rounded to bfloat16 on the way.
+    dtype = torch.bfloat16 if torch.is_autocast_enabled(outputs.device.type) else outputs.dtype
+    tolerance = max(1e-4, 2 * torch.finfo(dtype).eps)
     errors = (outputs.detach().float().sum(1) - 1).abs()
     return not ((outputs < 0).any() or (errors > tolerance).any())

@@ -13,7 +13,7 @@ from fedwarden.client.training.sampling import collate
 from fedwarden.client.training.user_code import users_code
 
 
-class Metrics:
+class Evaluator:
     """Evaluates checkpoints. A task of no known `kind` has no metrics, and scores no examples.
 
     Args:

@@ -8,10 +8,10 @@ import torch
 from torch.utils.data import Dataset
 
 from fedwarden.client.training import kinds, layers, sampling
-from fedwarden.client.training.adapter import ModelAdapter
+from fedwarden.client.training.adapter import ModelAdapter, buffers_restored
 from fedwarden.client.training.classification import CrossEntropy
 from fedwarden.client.training.loop import Loss
-from fedwarden.client.training.metrics import Metrics
+from fedwarden.client.training.metrics import Evaluator
 from fedwarden.client.training.task import Task
 from fedwarden.common.errors import SetupError, UnknownTaskError
 
@@ -33,7 +33,7 @@ class PreparedTask:
     adapter: ModelAdapter
     kind: kinds.TaskKind | None
     problem: SetupError | None
-    metrics: Metrics
+    evaluator: Evaluator
     sources: list[Dataset[Any]]
 
     @property
@@ -44,6 +44,11 @@ class PreparedTask:
 
 def prepare(task: Task, device: torch.device) -> PreparedTask:
     """Move a task's model to `device`, and try it on some of the data."""
+    with buffers_restored(task.model):
+        return _prepare(task, device)
+
+
+def _prepare(task: Task, device: torch.device) -> PreparedTask:
     model, kind, called, sample = task.model.to(device), None, [], []
     problem: SetupError | None = None
     sources = [task.data]
@@ -64,13 +69,13 @@ def prepare(task: Task, device: torch.device) -> PreparedTask:
     labels = kind.labels if kind else None
     layout = layers.infer_layout(model, called, labels, head=task.head, layers=task.layers)
     adapter = ModelAdapter(model, layout)
-    metrics = Metrics(adapter, kind, sample, task.holdout)
+    evaluator = Evaluator(adapter, kind, sample, task.holdout)
     if sources[0] is task.data:  # Nothing has read the holdout yet.
         try:
-            metrics.on_holdout()
+            evaluator.on_holdout()
         except SetupError as error:
             raise _misfit("holdout", error) from None
-    return PreparedTask(task, device, adapter, kind, problem, metrics, sources)
+    return PreparedTask(task, device, adapter, kind, problem, evaluator, sources)
 
 
 def _misfit(part: str, error: SetupError) -> SetupError:

@@ -205,7 +205,7 @@ class History:
         summed = tuple(name for name in outcome.cohort if name not in outcome.left_out)
         self.lineage.cohorts[self.round] = summed
         model = CertifiedModel(self.round, outcome.model)
-        self._log.after_scan(model, outcome, audits=self.charter.defence.audits)
+        self._log.after_scan(model, outcome, self.rules, audits=self.charter.defence.audits)
 
     def _void(self, void: pb.Void, step: Step) -> None:
         if void.rekey:

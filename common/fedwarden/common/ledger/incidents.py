@@ -36,6 +36,7 @@ class Incident:
         stage: The step that the open incident is waiting for.
         labels: Those on which a majority found a backdoor.
         objectors: Who voted against the suspect, if its audit had no majority.
+        contested: There were some, and no more members called it clean.
         splice: The splice under audit, or the last one tried.
         unlearned: The digest of the unlearned model under audit.
         entries: The ledger heights of all its entries.
@@ -49,6 +50,7 @@ class Incident:
     stage: Step = Step.AUDIT
     labels: tuple[int, ...] = ()
     objectors: tuple[str, ...] = ()
+    contested: bool = False
     outcome: Literal["cleared", "inconclusive", "repaired", "rolled_back"] | None = None
     splice: pb.Splice | None = None
     failed_splices: list[pb.Splice] = field(default_factory=list)
@@ -75,7 +77,9 @@ class IncidentLog:
     def open(self) -> Incident | None:
         return self.incidents[-1] if self.incidents and not self.incidents[-1].outcome else None
 
-    def after_scan(self, model: CertifiedModel, outcome: pb.RoundOutcome, *, audits: bool) -> None:
+    def after_scan(
+        self, model: CertifiedModel, outcome: pb.RoundOutcome, rules: Rules, *, audits: bool
+    ) -> None:
         """Accept a round's model, hold it for an audit, or reject it."""
         if outcome.verdict == pb.CLEAN:
             self._accept(model)
@@ -84,6 +88,8 @@ class IncidentLog:
         self.incidents.append(Incident(model.round, cause, model))
         if cause == "ruined" or not audits:
             self._reject_suspect(cause)
+            # An alarm may only mean that too few members called the round clean.
+            self._set_aside([model] if cause == "alarm" else [], rules)
 
     def after_audit(self, entry: pb.Entry, round_number: int, rules: Rules) -> None:
         """Act on the audit of a suspect or, with no incident open, of the working model."""
@@ -163,7 +169,8 @@ class IncidentLog:
         not build on a model that they reject.
         """
         incident, lineage = self.incidents[-1], self._lineage
-        incident.objectors = tallies.objectors(entry)
+        incident.objectors, clean = tallies.objectors(entry), tallies.votes(entry).get("clean", ())
+        incident.contested = len(incident.objectors) >= max(1, len(clean))
         scan_stands = rules.keeps_undecided_models and entry.audit.verdict != pb.DISPUTED
         if scan_stands and incident.cause == "audit":
             lineage.adopt(incident.suspect)

@@ -31,6 +31,7 @@ def run(
     for line in processes.run_locally(out / "kits", named, out / "logs", {}):
         print(line, flush=True)
     kit = Kit.open(out / "kits" / charter.members[0].name, "client")
-    export(kit, out / "model.safetensors")
+    # Nobody lies in a simulation, so a model that some voted against is written with its warning.
+    export(kit, out / "model.safetensors", kit.chain().history.model.round)
     page.write(kit, out / "report.html")
     print(f"Wrote {out / 'model.safetensors'} and {out / 'report.html'}")
