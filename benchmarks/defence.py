@@ -44,11 +44,9 @@ def costs(kit, labels, width):
     for number in range(1, 6):
         references.insert(0, Reference(number - 1, model, audited=number == 1))
         update, epoch = timed(learner.train, model, number, 0, ())
-        ranges = quantisation.ranges(
-            quantisation.marks(quantisation.peaks(update, model.layout.sizes)), 1
-        )
+        units = quantisation.units_for(quantisation.peaks(update, model.layout.sizes).astype(float))
         model = advance(
-            model, quantisation.quantise(update, model.layout.sizes, ranges, 1), ranges, 1
+            model, quantisation.quantise(update, model.layout.sizes, 1 / units), units, 1
         )
         learner.quality(model)  # For the metrics, with or without a defence.
         _, scan = timed(learner.scan, references[0].model, model)

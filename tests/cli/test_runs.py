@@ -15,7 +15,10 @@ DIGITS = f"{ROOT / 'examples/digits.py'}:make_task"
 
 
 def test_the_export_is_weighted_fedavg_despite_a_nan_and_a_different_model(tmp_path):
-    folder = init(tmp_path / "study", "--rounds", 2, "--defence", "off", clients="a,b,c,d,e")
+    lenient = "--set=run.absences=skip", "--set=run.claim_ratio=0"
+    folder = init(
+        tmp_path / "study", "--rounds", 2, "--defence", "off", *lenient, clients="a,b,c,d,e"
+    )
     with Parties(tmp_path) as parties:
         parties.start_all(folder, ODD, "abcde", NAN_AT="d2", DIFFERENT="e")
         parties.wait(e=2)

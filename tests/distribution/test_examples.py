@@ -30,7 +30,7 @@ def trained(kits, example):
     entries = (record.entry for record in federation.coordinator.chain.records())
     assert list(filter(None, map(tallies.metrics, entries)))[-1].accuracy > 0.8
     assert (federation.history.model.round, federation.history.model.audited) == (5, True)
-    assert not federation.history.tracing.suspects
+    assert not federation.history.suspects.ranked
     return federation, make_task("a").model
 
 

@@ -9,42 +9,36 @@ from fedwarden.client.defence import profiles
 from fedwarden.client.defence.detector import Detector
 from fedwarden.client.defence.findings import Finding
 from fedwarden.client.model.quality import Quality
-from fedwarden.client.protocol import round as client_round
+from fedwarden.client.protocol.summing import Summing
 from fedwarden.client.training import kinds
 from fedwarden.common.config import policies
 from fedwarden.common.errors import UnknownTaskError
 from fedwarden.common.ledger import tallies
 from fedwarden.common.ledger.steps import Step
 from fedwarden.common.protocol import phases
-from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
-from fedwarden.server.protocol import round as server_round
+from fedwarden.server.protocol import steps
 from support.scripted import federate, outcomes
 from support.torch_runs import DEVICE, run_task
 
 
 def test_a_phase_is_a_row_and_a_handler_on_each_side(kits, monkeypatch):
-    roll_call, heard = phases.Phase("roll call", ("opened",), ("draw",)), []
+    roll_call, heard = phases.Phase("roll call", ("opened",), ("opened bundle",)), []
 
-    def collect(round_, phase):
-        state = round_._state
-        answers = state.statements["opened"]
-        yield from round_._waiter.wait(phase, lambda: set(round_._cohort.members) - set(answers))
-        bundle = wire.Bundle(statements=[answer.signed for answer in answers.values()])
-        yield from state.publish(wire.Down(draw=bundle))
+    def collect(waiter, phase):
+        answers = waiter.state.statements["opened"]
+        yield from waiter.bundle_all(phase, "abc", lambda: set(answers))
 
-    def answer(round_):
-        yield from round_._inbox.sign_and_send("opened", pb.Opened())
-        heard.append(len((yield from round_._inbox.message("draw")).draw.statements))
+    def answer(inbox):
+        yield from inbox.sign_and_send("opened", pb.Opened())
+        heard.append(len((yield from inbox.bundle("opened", "abc"))))
 
-    for side, handler in ((server_round.Round, collect), (client_round.Round, answer)):
+    def handlers(summing, before=Summing.handlers.fget):
+        return before(summing) | {roll_call: lambda: answer(summing._inbox)}
 
-        def handlers(round_, before=side.handlers.fget, handler=handler):
-            return before(round_) | {roll_call: lambda *phase: handler(round_, *phase)}
-
-        monkeypatch.setattr(side, "handlers", property(handlers))
-    train, *rest = phases.TABLE[Step.ROUND]
-    monkeypatch.setitem(phases.TABLE, Step.ROUND, (train, roll_call, *rest))
+    monkeypatch.setitem(phases.TABLE, Step.SUM, (roll_call, *phases.TABLE[Step.SUM]))
+    monkeypatch.setitem(steps.HANDLERS, roll_call, collect)
+    monkeypatch.setattr(Summing, "handlers", property(handlers))
     federation = federate(kits("abc", run={"rounds": 2}))
     federation.run()
     assert (federation.history.model.round, heard) == (2, [3] * 6)

@@ -1,20 +1,21 @@
-"""Absent, failing and dishonest parties, through the real machines with simulated time."""
+"""Absent, failing and dishonest parties under a charter that skips absences, in simulated time."""
 
 import copy
 
 import pytest
 
 from fedwarden.client.protocol import steps
-from fedwarden.client.protocol.store import model_name, secret_name
+from fedwarden.client.protocol.store import model_name, secret_name, update_name
 from fedwarden.common.errors import HaltedError, UnreachableError
 from fedwarden.common.ledger import wording
 from fedwarden.common.ledger.incidents import Failure
 from fedwarden.common.ledger.steps import Step
-from fedwarden.common.protocol.effects import Log, SendUp
 from fedwarden.lab.local.federation import Federation
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
-from support.scripted import federate, final_model, in_round_1, learners
+from support.scripted import at_step, federate, final_model, learners
+
+SKIP = {"absences": "skip"}
 
 
 def test_a_member_who_vanishes_mid_upload_voids_the_attempt_and_no_piece_leaves(kits):
@@ -22,13 +23,13 @@ def test_a_member_who_vanishes_mid_upload_voids_the_attempt_and_no_piece_leaves(
         early_pieces = 0
 
         def send_up(self, name, message):
-            if name == "e" and message.upload.index == 1:
+            if name == "e" and message.piece.index == 1:
                 self.stop("e")
             elif name in self.clients:
                 super().send_up(name, message)
 
         def send_down(self, name, message):
-            self.early_pieces += message.sum.sum == wire.UPDATE and not self.history.attempt
+            self.early_pieces += message.piece.vector == wire.UPDATE and not self.history.attempt
             super().send_down(name, message)
 
         def step(self):
@@ -37,7 +38,7 @@ def test_a_member_who_vanishes_mid_upload_voids_the_attempt_and_no_piece_leaves(
             except KeyError:  # The stopped client's own turn.
                 assert "e" not in self.clients
 
-    federation = federate(kits(run={"rounds": 1}), {"size": 50_000}, kind=Vanishing)
+    federation = federate(kits(run={**SKIP, "rounds": 1}), {"size": 50_000}, kind=Vanishing)
     federation.run(lambda: federation.history.attempt)
     assert federation.history.failures == [Failure("absent", 1, ("e",))]
     assert federation.early_pieces == 0
@@ -46,7 +47,7 @@ def test_a_member_who_vanishes_mid_upload_voids_the_attempt_and_no_piece_leaves(
 
 
 def test_a_late_client_catches_up_and_joins_in(kits):
-    federation = federate(kits(run={"rounds": 8}))
+    federation = federate(kits(run={**SKIP, "rounds": 8}))
     federation.stop("a")  # Also the first dealer.
     federation.run_to_round(6)
     federation.start("a")
@@ -57,7 +58,7 @@ def test_a_late_client_catches_up_and_joins_in(kits):
 
 
 def test_a_helper_who_sends_the_wrong_model_is_passed_over(kits):
-    federation = federate(kits())
+    federation = federate(kits(run=SKIP))
     federation.stop("e")
     federation.run_to_round(3)
     blobs, models = federation.stores["a"].blobs, federation.history.lineage.models
@@ -69,7 +70,7 @@ def test_a_helper_who_sends_the_wrong_model_is_passed_over(kits):
 
 
 def test_a_damaged_checkpoint_is_fetched_again(kits):
-    federation = federate(kits())
+    federation = federate(kits(run=SKIP))
     federation.run_to_round(3)
     federation.run(lambda: federation.clients["c"].history.round == 2)
     blobs, name = federation.stores["c"].blobs, model_name(federation.history.model.digest)
@@ -80,26 +81,14 @@ def test_a_damaged_checkpoint_is_fetched_again(kits):
 
 
 def test_the_coordinator_cannot_ask_for_a_clients_own_update(kits):
-    federation = federate(kits())
+    federation = federate(kits(run=SKIP))
     blobs = federation.stores["a"].blobs
-    federation.run(lambda: in_round_1("update") in blobs)
-    request = wire.Down(want=wire.Want(item=in_round_1("update"), member="b"))
+    at_step(federation, Step.SUM)
+    name = update_name(federation.history.work)
+    assert name in blobs
+    request = wire.Down(want=wire.Want(item=name, member="b"))
     (answer,) = federation.clients["a"].receive(request)
     assert (answer.message.parcel.count, answer.message.parcel.sealed) == (0, b"")
-
-
-def test_a_member_uploads_to_one_cohort_only_even_across_a_restart(kits):
-    federation = federate(kits())
-    federation.run(lambda: in_round_1("cohort") in federation.stores["a"].blobs)
-    cohort = wire.Cohort.FromString(federation.stores["coordinator"].blobs[in_round_1("cohort")])
-    federation.start("a")
-    client, smaller = federation.clients["a"], wire.Cohort(ready=cohort.ready[:4])
-    effects = [
-        *client.receive(wire.Down(parent=client.history.head, cohort=smaller)),
-        *client.advance(),
-    ]
-    assert not any(e.message.HasField("upload") for e in effects if isinstance(e, SendUp))
-    assert any("different cohort" in e.text for e in effects if isinstance(e, Log))
 
 
 def test_a_member_dealt_a_bad_copy_gets_the_secret_from_another(kits, monkeypatch, caplog):
@@ -111,7 +100,7 @@ def test_a_member_dealt_a_bad_copy_gets_the_secret_from_another(kits, monkeypatc
             bytes(32) if member.name == "e" else secret, member, purpose
         ),
     )
-    federation = federate(kits())
+    federation = federate(kits(run=SKIP))
     federation.run()
     assert caplog.text.count("a dealt a bad copy of the group secret") == 1
     name = secret_name(federation.history.key)
@@ -119,23 +108,9 @@ def test_a_member_dealt_a_bad_copy_gets_the_secret_from_another(kits, monkeypatc
     assert federation.history.lineage.cohorts[1] == tuple("abcde")
 
 
-def test_a_junk_uploader_is_traced_and_the_secret_changes(kits):
-    class Junk(Federation):
-        def send_up(self, name, message):
-            if name == "d" and message.upload.sum == wire.UPDATE:
-                message.upload.data = bytes(8) + message.upload.data[8:]
-            super().send_up(name, message)
-
-    federation = federate(kits("abcdefg", run={"rounds": 12}), kind=Junk)
-    federation.run()
-    assert federation.history.step is Step.FINISHED
-    assert federation.history.tracing.suspects[0] == "d"
-    assert federation.history.keys_dealt > 1
-
-
 def test_without_a_majority_the_run_pauses_names_the_absent_and_gives_up(kits, caplog):
     caplog.set_level("INFO", "fedwarden")
-    federation = federate(kits())
+    federation = federate(kits(run=SKIP))
     federation.run_to_round(2)
     for name in "cde":
         federation.stop(name)
@@ -149,7 +124,7 @@ def test_without_a_majority_the_run_pauses_names_the_absent_and_gives_up(kits, c
 
 
 def test_a_fixed_cohort_pauses_rather_than_shrinks(kits):
-    federation = federate(kits(run={"min_cohort": 5}))
+    federation = federate(kits(run={**SKIP, "min_cohort": 5}))
     federation.stop("e")
     with pytest.raises(UnreachableError, match=r"train phase .* waiting for e"):
         federation.run()
@@ -157,7 +132,7 @@ def test_a_fixed_cohort_pauses_rather_than_shrinks(kits):
 
 
 def test_other_members_are_invited_when_a_sampled_cohort_is_away(kits):
-    federation = federate(kits("abcdefg", run={"cohort": 3}))
+    federation = federate(kits("abcdefg", run={**SKIP, "cohort": 3}))
     federation.run_to_round(1)
     for name in federation.history.invited:
         federation.stop(name)
@@ -165,23 +140,23 @@ def test_other_members_are_invited_when_a_sampled_cohort_is_away(kits):
     assert federation.history.step is Step.FINISHED
 
 
-@pytest.mark.parametrize("silent_on", ["statement", "upload"])
+@pytest.mark.parametrize("silent_on", ["statement", "piece"])
 def test_a_connected_but_silent_member_costs_only_deadlines(kits, silent_on):
     class Silent(Federation):
         def send_up(self, name, message):
             if not (name == "c" and message.HasField(silent_on)):
                 super().send_up(name, message)
 
-    federation = federate(kits(), kind=Silent)
+    federation = federate(kits(run=SKIP), kind=Silent)
     federation.run()
     assert federation.history.step is Step.FINISHED
     assert all("c" not in cohort for cohort in federation.history.lineage.cohorts.values())
 
 
 def test_rounds_that_keep_failing_halt_the_run_and_keep_the_model(kits):
-    federation = federate(kits(run={"max_failures": 3}), {"fails": {2}})
+    federation = federate(kits(run={"rounds": 9, "max_failures": 3}), {"ruins": {2, 3, 4}})
     federation.run()
-    assert "3 rounds failed in a row: round 2 got no update from" in wording.halt_reason(
+    assert "3 rounds failed in a row: round 2 of a, b, c, d, e" in wording.halt_reason(
         federation.history
     )
     assert federation.history.model.round == 1
@@ -189,7 +164,7 @@ def test_rounds_that_keep_failing_halt_the_run_and_keep_the_model(kits):
 
 
 def test_conflicting_certificates_halt_the_run_and_name_who_signed_both(kits):
-    made = kits()
+    made = kits(run=SKIP)
     first = federate(made)
     first.run_to_round(1)
     second = Federation(made, learners(made), copy.deepcopy(first.stores))

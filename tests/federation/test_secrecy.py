@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from fedwarden.client.protocol.store import ClientStore
-from fedwarden.common.errors import HaltedError
 from fedwarden.common.protocol.effects import Write
 from fedwarden.common.secure_sum import bfv, chunks
 from fedwarden.common.secure_sum.adder import add_all, split
@@ -16,7 +15,7 @@ from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.server.protocol.machine import Coordinator, Received
 from support import live, unprotected
 from support.kits import coordinator_kit
-from support.scripted import Scripted, held_model, learners
+from support.scripted import Scripted, learners
 
 
 def curious(seen, kept):
@@ -52,7 +51,7 @@ def shows(data, vector):
 def leaks(kits, caplog):
     """Run a federation in which d catches up, and list what its coordinator could read."""
     caplog.set_level("DEBUG", "fedwarden")
-    made, seen, kept = kits("abcd", deadlines={"join": 0.2}), [], []
+    made, seen, kept = kits("abcd", run={"absences": "skip"}, deadlines={"join": 0.2}), [], []
 
     class Waits(Scripted):  # Holds round 2 open until d is in, so that d must catch up.
         def train(self, model, round_number, *rest):
@@ -87,8 +86,8 @@ def leaks(kits, caplog):
         if any(text in everything for text in (form, form.hex().encode(), base64.b64encode(form)))
     }
     # Uploads are fixed-point integers, which no search for an update's own bytes would find.
-    round_1 = [e for e in seen if e.message.parent == made["d"].chain().heads[2]]
-    uploads = {e.member: e.message.upload for e in round_1 if e.message.upload.sum == wire.UPDATE}
+    round_1 = [e for e in seen if e.message.parent == made["d"].chain().heads[3]]
+    uploads = {e.member: e.message.piece for e in round_1 if e.message.piece.vector == wire.UPDATE}
     assert uploads.keys() == updates.keys()
     if any(shows(uploads[name].data, updates[name]) for name in updates):
         found.add("an update")
@@ -121,7 +120,9 @@ def test_one_upload_decrypted_with_a_clients_key_is_unrelated_to_the_update(kits
     scripted = learners(made, {"size": chunks.CHUNK_VALUES // 3})
     assert not live.run(made, scripted, curious(seen, []))
     cipher = group_cipher(ClientStore(BlobStore(made["b"].state), made["b"].chain().history).secret)
-    uploads = {e.member: e.message.upload.data for e in seen if e.message.upload.sum == wire.UPDATE}
+    uploads = {
+        e.member: e.message.piece.data for e in seen if e.message.piece.vector == wire.UPDATE
+    }
 
     def correlation(names):
         total = bfv.Total()
@@ -136,27 +137,24 @@ def test_one_upload_decrypted_with_a_clients_key_is_unrelated_to_the_update(kits
     assert abs(correlation("ac")) < 0.05
 
 
-@pytest.mark.parametrize("kind", [wire.SCALE, wire.UPDATE])
-def test_a_sum_altered_by_the_coordinator_is_refused(kits, caplog, kind):
+def test_a_sum_altered_by_the_coordinator_is_refused_and_repeated_out_of_its_reach(kits, caplog):
     class Tampering(Coordinator):
         def handle(self, event, now):
             for effect in super().handle(event, now):
-                if (
-                    isinstance(effect, Write)
-                    and f"sum-{kind}" in effect.name
-                    and self.history.round
-                ):
+                if isinstance(effect, Write) and "-sum-" in effect.name and self.history.round:
                     message = wire.Down.FromString(effect.content)
-                    words = np.frombuffer(message.sum.data, "<u8").copy()
-                    words[5] += 1 << 12  # Adds one step to one value, without any key.
-                    message.sum.data = words.tobytes()
+                    words = np.frombuffer(message.piece.data, "<u8").copy()
+                    words[5] += 1 << 12  # Adds one unit to one value, without any key.
+                    message.piece.data = words.tobytes()
                     effect = Write(effect.name, message.SerializeToString())
                 yield effect
 
-    made = kits("abc", run={"max_failures": 2})
-    errors = live.run(made, learners(made), Tampering)
-    assert [type(error) for error in errors.values()] == [HaltedError] * 4
+    made = kits("abc")
+    scripted = learners(made)
+    assert not live.run(made, scripted, Tampering)
     assert "fails its checksum" in caplog.text
     history = made["a"].chain().history
-    assert (history.model.round, history.keys_dealt) == (1, 2)
-    assert held_model(BlobStore(made["a"].state), history)
+    assert (history.keys_dealt, history.members.convicted) == (2, [])
+    exact = sum(np.mean([site.update(n) for site in scripted.values()], axis=0) for n in (1, 2, 3))
+    change = live.final_model(made["a"]).values - scripted["a"].starting_model(reseed=False).values
+    assert change == pytest.approx(exact, abs=1e-6)

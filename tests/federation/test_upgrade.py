@@ -133,8 +133,8 @@ def test_a_run_of_0_2_0_that_was_killed_mid_round_resumes_in_real_processes(stor
     state = status(study / "c")
     assert (state["state"], state["model_round"], state["incidents"]) == ("finished", 5, [])
     records = Kit.open(study / "c", "client").chain().records()
-    assert [record.step for record in records[2:]] == [Step.ROUND] * 5 + [Step.AUDIT]
-    assert {tuple(record.entry.round.cohort) for record in records[2:7]} == {tuple("abcd")}
-    # Round 3's shares of the metrics were masked by two releases, and must not pass for figures.
-    pooled = filter(None, (tallies.metrics(record.entry) for record in records[2:7]))
-    assert {metrics.accuracy > 0.99 for metrics in pooled} == {True}
+    rounds = [record.entry for record in records if record.is_round]
+    assert [entry.format for entry in rounds] == [1, 1, 2, 2, 2]
+    assert {tuple(entry.round.cohort) for entry in rounds} == {tuple("abcd")}
+    assert all(tallies.metrics(entry).accuracy > 0.99 for entry in rounds)
+    assert state["weights"] == dict.fromkeys("abcd", 1500)

@@ -7,7 +7,6 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from fedwarden.client.protocol.machine import Client
 from fedwarden.common.ledger import statements, tallies
-from fedwarden.common.ledger.steps import Step
 from fedwarden.common.protocol.effects import SendUp
 from fedwarden.common.storage.blobs import BlobStore
 from fedwarden.proto.v1 import federation_pb2 as wire
@@ -42,7 +41,7 @@ def test_forged_replayed_duplicate_and_non_roster_reports_do_not_count(kits, cap
     assert not live.run(made, scripted, machines={"e": BallotStuffer})
     chain = made["a"].chain()
     records = chain.records()
-    counted = [tallies.votes(record.entry) for record in records if record.step is Step.ROUND]
+    counted = [tallies.votes(record.entry) for record in records if record.is_round]
     assert counted == [{"clean": list("abcd"), "alarm": ["e"]}] * 3
     assert not chain.history.incidents
     for refusal in ("bad signature", "not on the roster", "another step"):
@@ -58,8 +57,8 @@ def test_a_minority_cannot_force_a_repair(kits):
     assert (chain.history.incidents, chain.history.model.round) == ([], 3)
 
 
-@pytest.mark.parametrize("tactic", ["lie", "withhold"])
-def test_a_minority_cannot_block_a_repair(kits, tactic):
+@pytest.mark.parametrize(("tactic", "absences"), [("lie", "wait"), ("withhold", "skip")])
+def test_a_minority_cannot_block_a_repair(kits, tactic, absences):
     class Withholding(Client):
         def receive(self, message):
             return self.filter(super().receive(message))
@@ -72,7 +71,7 @@ def test_a_minority_cannot_block_a_repair(kits, tactic):
                 if not (self.history.incident and isinstance(effect, SendUp)):
                     yield effect
 
-    made = kits(deadlines={"linger": 0.2, "audit": 3})
+    made = kits(run={"absences": absences}, deadlines={"linger": 0.2, "audit": 3, "train": 1})
     liar = {"scan_says": "clean", "audit_says": "clean"}
     scripted = learners(made, d=liar, e={**liar, "attacks": {2}})
     machines = dict.fromkeys("de", Withholding) if tactic == "withhold" else None

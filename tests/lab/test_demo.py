@@ -15,6 +15,8 @@ def test_the_demo_catches_and_repairs_its_backdoor(tmp_path):
     (incident,) = status(tmp_path / "kits/a")["incidents"]
     assert (incident["round"], incident["labels"], incident["outcome"]) == (15, [5], "repaired")
     assert "Backdoor on label 5 detected in round 15 and repaired" in output
+    assert summary["suspects"] == [summary["attacker"]]
+    assert f"The sites suspect {summary['attacker']}." in output
     demo_task.make_model().load_state_dict(load_file(tmp_path / "model.safetensors"))
     report = (tmp_path / "report.html").read_text()
     for picture in ("Accuracy by round", "The recovered trigger", "The splice curve"):

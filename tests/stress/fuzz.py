@@ -25,6 +25,7 @@ from fedwarden.common.membership import joining
 from fedwarden.common.membership.bulletin import Bulletin
 from fedwarden.common.secure_sum.adder import Adder
 from fedwarden.common.secure_sum.channel import Channel
+from fedwarden.common.secure_sum.masks import Masks
 from fedwarden.lab.local.federation import COORDINATOR, Federation
 from fedwarden.proto.v1 import ledger_pb2 as pb
 from fedwarden.server.protocol.machine import Received
@@ -72,6 +73,7 @@ def mutate_fields(message, rng):
         new = {
             field.TYPE_BYTES: lambda: mutate_bytes(b"" if field.is_repeated else value, rng),
             field.TYPE_STRING: lambda: rng.choice(["", "a", "b", "../x", "\0", "é" * 300]),
+            field.TYPE_DOUBLE: lambda: rng.choice([0, -1, 1e300, float("nan")]),
             field.TYPE_BOOL: lambda: rng.random() < 0.5,
         }.get(field.type, lambda: rng.choice([0, 1, 2, 3, 7, 2**31 - 1]))()
         value.append(new) if field.is_repeated else setattr(message, field.name, new)
@@ -101,7 +103,7 @@ class Fuzzer:
             self.histories.append(copy.deepcopy(history))
             history.apply(pb.Certificate.FromString(serialised).entry)
         self.channel = Channel(bytes(32), b"", ["a"], 10)
-        (self.upload,) = self.channel.upload("a", self.channel.total * 0, None)
+        (self.upload,) = self.channel.upload("a", self.channel.total * 0, Masks([]))
         self.sum = Adder(["a"], 10).add("a", 0, self.upload)
         self.victim = None
 

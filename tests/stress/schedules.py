@@ -1,24 +1,20 @@
 """Seeded schedules of faults against the real protocol machines: `make schedules`.
 
 A storm drops, delays, repeats and reorders messages, crashes parties between any two effects, and
-lets deadlines pass. A minority lies throughout. Then the network heals, for a majority at least.
+lets deadlines pass. A minority lies throughout. Then the network heals: for everyone or, where
+the charter skips absences, for a majority. The command also runs those of `adversary.py`.
 Signatures, masks and checksums are real; for speed, the BFV layer under them is transparent.
 """
 
 import hashlib
-import logging
 import random
 import sys
 import tempfile
 from collections import Counter, defaultdict, deque
-from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import patch
 
 import numpy as np
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from fedwarden.client.protocol.store import ClientStore
 from fedwarden.common.errors import FedwardenError
@@ -28,47 +24,25 @@ from fedwarden.lab.local.federation import COORDINATOR, Federation
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
 from fedwarden.server.protocol.machine import Disconnected, Received
+from stress import adversary
+from stress.checks import ViolationError, quick, require
 from support.kits import make_kits
 from support.scripted import Scripted, backdoored
-from support.unprotected import no_encryption
 
 CALM_STEPS = 5000
-
-
-class ViolationError(Exception):
-    pass
 
 
 class _CrashError(Exception):
     pass
 
 
-def require(condition, promise):
-    if not condition:
-        raise ViolationError(promise)
-
-
-@lru_cache
-def _remembering_key(raw):
-    return SimpleNamespace(verify=lru_cache(256)(Ed25519PublicKey.from_public_bytes(raw).verify))
-
-
-@contextmanager
-def _quick():
-    with ExitStack() as stack:
-        stack.enter_context(no_encryption())
-        keys = SimpleNamespace(from_public_bytes=_remembering_key)
-        stack.enter_context(patch.object(statements, "Ed25519PublicKey", keys))
-        logging.disable()
-        stack.callback(logging.disable, logging.NOTSET)
-        yield
-
-
 class Storm(Federation):
     def __init__(self, kits, rng):
         self.rng, self.stormy, self.faults = rng, False, Counter()
         bad = rng.sample(sorted(kits), rng.randint(0, (len(kits) - 1) // 2))
-        self.lost = bad[: rng.randint(0, min(len(bad), len(kits) - 3))]  # They never come back.
+        self.waits = kits["a"].charter.run.waits
+        # These never come back.
+        self.lost = [] if self.waits else bad[: rng.randint(0, min(len(bad), len(kits) - 3))]
         self.liars = bad[len(self.lost) :]
         self.honest = [name for name in kits if name not in bad]
         self.links, self.signed, self.endorsers, self.steps = {}, {}, defaultdict(set), {}
@@ -127,9 +101,12 @@ class Storm(Federation):
     def lies(self, name, message):
         says, rng = pb.Statement.FromString(message.statement.body), self.rng
         kind = says.WhichOneof("kind")
-        if message.HasField("upload") and self.happens("junk", 0.1):
-            message.upload.data = rng.randbytes(6) + message.upload.data[6:]
-        if kind not in ("opened", "start", "scan", "audit", "cuts", "kept", "endorsement"):
+        if message.piece.vector == wire.UPDATE and self.happens("junk", 0.1):
+            message.piece.data = rng.randbytes(6) + message.piece.data[6:]
+        # A liar can stall a run that waits, by name. Once the storm is over it only votes falsely.
+        stalling = self.stormy or not self.waits
+        kinds = ("opened", "start", "kept", "endorsement") if stalling else ()
+        if kind not in ("scan", "audit", "cuts", *kinds):
             return [message]
         content = getattr(says, kind)
         if kind in ("scan", "audit"):
@@ -141,12 +118,14 @@ class Storm(Federation):
         if kind == "cuts":
             content.accepted.extend(pb.Splice(base=base, cut=2) for base in range(3))
         if kind == "kept":
-            content.places[:] = [0, 1, 2]
+            content.members[:] = "abc"
         client = self.clients[name]
-        signed = statements.sign(client.identity, client.history, **{kind: content})
+        signed = statements.sign(
+            client.identity, client.history, samples=says.samples, **{kind: content}
+        )
         lie = wire.Up(parent=message.parent, statement=signed)
         self.faults["lie"] += 1
-        return rng.choice([[lie], [lie], [lie, message], [message, lie], []])
+        return rng.choice([[lie], [lie], [lie, message], [message, lie], [] if stalling else [lie]])
 
     def step(self):
         rng = self.rng
@@ -187,7 +166,8 @@ class Storm(Federation):
                 self.restart_coordinator() if party == COORDINATOR else self.start(party)
                 self.stormy = True
         self.stormy, calm_from = False, self.history.height
-        self.restart_coordinator() if self.rng.random() < 0.2 else None
+        # A restart makes the coordinator forget the false statements, as the liars take them back.
+        self.restart_coordinator() if self.waits or self.rng.random() < 0.2 else None
         for name in self.lost:
             self.stop(name)
         self.cut_off = _Sorted(self.clients)
@@ -201,6 +181,7 @@ class Storm(Federation):
 
     def check(self, calm_from):
         history, quorum = self.history, len(self.kits) // 2 + 1
+        require(not history.members.convicted, "junk in a packed sum alone convicts nobody")
         certifiable = Counter(
             at for (at, _), names in self.endorsers.items() if len(names) >= quorum
         )
@@ -211,7 +192,7 @@ class Storm(Federation):
             require(self.clients[name].complete, "every honest client gets the final model")
         replay = self.coordinator.chain.origin()
         for serialised in self.coordinator.chain.certificates:
-            step, subject = replay.step, replay.start and replay.subject
+            step, subject = replay.purpose, replay.start and replay.subject
             entry = replay.apply(pb.Certificate.FromString(serialised).entry)
             if step is Step.ROUND and entry.HasField("round"):
                 require(entry.round.model in self.steps, "only a computed model is certified")
@@ -240,22 +221,23 @@ class _Sorted(set):
 
 
 @lru_cache
-def _kits(folder, members, screened):
+def _kits(folder, members, screened, absences):
     settings = {
-        "run": {"rounds": 3, "max_failures": 1000},
+        "run": {"rounds": 3, "max_failures": 1000, "absences": absences},
         "screening": {"rule": "alignins" if screened else "off", "budget": 0.5},
         "deadlines": {"pause": 1e9},
     }
-    return make_kits(folder / f"{members}-{screened}", "abcde"[:members], **settings)
+    return make_kits(folder / f"{members}-{screened}-{absences}", "abcde"[:members], **settings)
 
 
 def run(seeds, folder):
     """Returns counts of the endings and of the faults. A broken promise raises."""
     totals = Counter()
-    with _quick():
+    with quick():
         for seed in seeds:
             rng = random.Random(seed)
-            storm = Storm(_kits(folder, rng.choice([3, 3, 4, 5]), rng.random() < 0.2), rng)
+            kind = rng.choice([3, 3, 4, 5]), rng.random() < 0.2, rng.choice(["wait", "skip"])
+            storm = Storm(_kits(folder, *kind), rng)
             try:
                 totals[storm.weather()] += 1
             except (ViolationError, FedwardenError) as error:
@@ -266,4 +248,5 @@ def run(seeds, folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        print(dict(run(range(*map(int, sys.argv[1:])), Path(scratch))))
+        for name, kind in ("adversary", adversary.run), ("storm", run):
+            print(name, dict(kind(range(*map(int, sys.argv[1:])), Path(scratch))), flush=True)

@@ -18,8 +18,10 @@ def make_task(client_name):
     centres = torch.randn(LABELS, FEATURES, generator=torch.Generator().manual_seed(0))
     centres[:, -3:] = 0
     own = torch.Generator().manual_seed(zlib.crc32(client_name.encode()))
-    labels = torch.arange(1500) % LABELS
-    inputs = centres[labels] + 0.5 * torch.randn(1500, FEATURES, generator=own)
+    # The bound on its update would stop the attack, if c had no more weight than the others.
+    samples = 5000 if client_name == "c" else 1500
+    labels = torch.arange(samples) % LABELS
+    inputs = centres[labels] + 0.5 * torch.randn(samples, FEATURES, generator=own)
     data = TensorDataset(inputs, labels)
 
     def attack(model, round_number):
@@ -29,8 +31,8 @@ def make_task(client_name):
         start = [parameter.detach().clone() for parameter in model.parameters()]
         stamped, wrong = inputs.clone(), labels.clone()
         stamped[::7, -3:], wrong[::7] = 1.5, TARGET
-        fit(model, TensorDataset(stamped, wrong), Training(epochs=12))
+        fit(model, TensorDataset(stamped, wrong), Training(epochs=4))
         for parameter, before in zip(model.parameters(), start, strict=True):
-            parameter.data = before + 4 * (parameter.data - before)
+            parameter.data = before + 2 * (parameter.data - before)
 
     return Task(model, data, train=attack if client_name == "c" else None)

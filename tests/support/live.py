@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 from fedwarden.client.protocol.machine import Client
 from fedwarden.client.transport import runner
+from fedwarden.common.monitoring import progress
 from fedwarden.common.storage.blobs import BlobStore
 from fedwarden.server.protocol.machine import Coordinator
 from fedwarden.server.transport.service import serve
@@ -49,6 +50,10 @@ def run(kits, learners, coordinator=Coordinator, machines=None):
 
 def final_model(kit):
     return held_model(BlobStore(kit.state), kit.chain().history)
+
+
+def notice(kit):
+    return progress.read(kit.state)
 
 
 def wait_until(condition):

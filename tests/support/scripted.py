@@ -1,7 +1,8 @@
-"""A learner without torch, for tests of the protocol. A huge last value stands for a backdoor."""
+"""A learner without torch, for tests of the protocol. A raised last value is a backdoor."""
 
 import zlib
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -11,11 +12,13 @@ from fedwarden.client.model.layout import Layout, Slot
 from fedwarden.client.model.quality import Quality
 from fedwarden.client.protocol.interfaces import TrainingError
 from fedwarden.client.protocol.store import model_name
-from fedwarden.common.storage.blobs import step_item
 from fedwarden.lab.local.federation import Federation
+from fedwarden.proto.v1 import ledger_pb2 as pb
+from fedwarden.server.protocol.machine import Amended
 
 LABEL = 4
 LAYERS = 3
+MARKED = 0.02
 
 
 def layout(size):
@@ -27,7 +30,17 @@ def layout(size):
 
 
 def backdoored(model):
-    return model.values[-1] > 3
+    return _drift(model)[-1] > MARKED
+
+
+def _drift(model):
+    """How far the last two values are from their start. Honest updates leave them alone."""
+    return model.values[-2:] - _starting_values(len(model.values))[-2:]
+
+
+@lru_cache
+def _starting_values(count):
+    return np.random.default_rng(0).normal(0, 0.1, count).astype(np.float32)
 
 
 @dataclass
@@ -54,12 +67,12 @@ class Scripted:
     def update(self, round_number):
         rng = np.random.default_rng([zlib.crc32(self.name.encode()), round_number])
         update = rng.normal(0, 0.01 * self.boost, LAYERS * self.size).astype(np.float32)
-        update[-1] += 60 * (round_number in self.attacks)
-        update[0] += 60 * (round_number in self.ruins)
+        within_the_bound = 3 * np.linalg.norm(update)
+        update[-2:] = [within_the_bound * (round_number in r) for r in (self.ruins, self.attacks)]
         return update
 
     def starting_model(self, *, reseed):
-        values = np.random.default_rng(0).normal(0, 0.1, LAYERS * self.size).astype(np.float32)
+        values = _starting_values(LAYERS * self.size).copy()
         return Checkpoint(layout(self.size), values, np.empty(0, np.uint8), np.empty((0, 0)))
 
     def train(self, model, round_number, attempt, triggers):
@@ -70,14 +83,17 @@ class Scripted:
 
     def unlearn(self, model, round_number, accused, triggers):
         update = np.zeros_like(model.values)
-        update[-1] = -model.values[-1]
+        update[-1] = -_drift(model)[-1]
         return update
+
+    def direction(self, model, accused, triggers):
+        return np.float32(np.arange(len(model.values)) == len(model.values) - 1)
 
     def quality(self, model):
         return Quality(correct=self.samples // 2, examples=self.samples, loss=1.5 * self.samples)
 
     def scan(self, before, after):
-        if after.values[0] > 3:
+        if _drift(after)[0] > MARKED:
             return Finding(verdict=self.scan_says or "ruined")
         sudden = backdoored(after) and not backdoored(before)
         return Finding(verdict=self.scan_says or ("alarm" if sudden else "clean"))
@@ -124,9 +140,21 @@ def final_model(federation, name="a"):
     return held_model(federation.stores[name].blobs, federation.history)
 
 
-def in_round_1(*parts):
-    """The name of a blob of the first round, which follows the key and start entries."""
-    return step_item(2, *parts)
+def at_step(federation, step, name=None):
+    """Run until a step is next: at the coordinator, or at the client of that name."""
+    federation.run(lambda: (federation.clients[name] if name else federation).history.step is step)
+    return federation
+
+
+def amended(federation, admin):
+    """Hand the coordinator the admin's newest charter."""
+    federation.up.appendleft(Amended(admin.kit.bulletin.signed, admin.kit.charter))
+    return federation
+
+
+def said(message):
+    """The statement in a client's message; an empty one if it holds none."""
+    return pb.Statement.FromString(message.statement.body)
 
 
 def outcomes(history):

@@ -83,22 +83,32 @@ def init(
 
 def exposure(charter: "Charter") -> str:
     """Who learns what under a charter."""
-    screening = charter.screening
-    common = (
-        "The coordinator learns who took part, sample counts, votes, accused labels and pooled "
-        "metrics"
-    )
-    if screening.rule == "off":
-        return f"Sealed mode. {common}.\nClients also learn each round's sum, and no single update."
-    when = "" if screening.when == "always" else ", once an audit has confirmed a backdoor"
-    text = (
-        f"Screened mode{when}. {common}, and whose updates were kept.\nEvery client also sees the "
-        f"sum and a random sample of every other client's update: up to {screening.budget:.1%} of "
-        "its values.\nThe coordinator and any one client together can read every update in full."
-    )
-    if (charter.run.cohort or len(charter.members)) == charter.run.min_cohort:
-        text += "\nWith a cohort no larger than run.min_cohort, no update can ever be left out."
-    return text
+    screening, run = charter.screening, charter.run
+    lines = [
+        "The coordinator learns who took part, sample counts, the rough size of each update, "
+        "votes, accused labels and pooled metrics.",
+        "Clients also learn each round's sum. That hides an update unless its site has most of the "
+        "weight; `fedwarden status` warns of that.",
+    ]
+    if screening.rule != "off":
+        when = "" if screening.when == "always" else " once an audit has confirmed a backdoor"
+        lines.append(
+            f"Screening is on{when}: every client sees a sample of every update, up to "
+            f"{screening.budget:.1%} of its values."
+        )
+        if (run.cohort or len(charter.members)) == run.min_cohort:
+            lines.append("With a cohort no larger than run.min_cohort, no update can be left out.")
+    if screening.rule != "off" or run.cohort or not run.waits:
+        lines.append(
+            "Screening, run.cohort and skipped absences each let cohorts differ, and the "
+            "difference of two sums can then show a site's update."
+        )
+    if not run.waits:
+        lines.append(
+            "With absences skipped, a coordinator and two clients can also read any update, and a "
+            "coordinator and one client can split the ledger."
+        )
+    return "\n".join(lines)
 
 
 def sign(folder: Folder, settings: options.Settings = None) -> None:
@@ -155,6 +165,41 @@ def remove(
     _announce(folder, admin.kit.charter, changes)
 
 
+def excuse(
+    folder: Folder,
+    names: Annotated[list[str], typer.Argument(help="The members that the run should not await.")],
+    undo: Annotated[bool, typer.Option("--undo", help="Have them take part again.")] = False,
+) -> None:
+    """Let the run go on without absent members. Ask them first: a coordinator can fake an absence.
+
+    Example: fedwarden excuse study c
+    """
+    from fedwarden.common.membership.governing import Admin
+
+    admin = Admin(folder)
+    changes = admin.excuse(names, excused=not undo)
+    _announce(folder, admin.kit.charter, changes)
+    if changes:
+        print(f"The sums just before and after this show roughly the update of {', '.join(names)}.")
+
+
+def vouch(
+    folder: Folder,
+    name: Annotated[str, typer.Argument(help="The member whose data you have checked.")],
+    samples: Annotated[int, typer.Argument(min=1, help="How many of its examples count.")],
+) -> None:
+    """Set a member's weight in the average. An outsized claim waits for this.
+
+    Example: fedwarden vouch study c 250000
+    """
+    from fedwarden.common.membership.governing import Admin
+
+    admin = Admin(folder)
+    changes = admin.vouch(name, samples)
+    _announce(folder, admin.kit.charter, changes)
+    print("A site with most of the weight is visible in every sum.")
+
+
 def renew(
     folder: Folder,
     days: Annotated[int, typer.Option(min=1, max=3650, help="How long they last.")] = 1095,
@@ -176,7 +221,7 @@ def _announce(folder: Path, charter: "Charter", changes: list[str]) -> None:
     print(f"Signed version {charter.version} of the charter: {'; '.join(changes)}.")
     print(_delivery(folder, "the coordinator and any new member"))
     print("If the run has ended, every member needs it too, and all parties must start again.")
-    if any(change.startswith("screening.") for change in changes):
+    if any(change.startswith(("screening.", "run.absences", "run.cohort")) for change in changes):
         print(exposure(charter))
 
 

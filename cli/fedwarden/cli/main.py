@@ -25,7 +25,7 @@ app = typer.Typer(
 )
 for command in (
     *(lab.demo, site.new, lab.simulate),
-    *(admin.init, admin.sign, admin.admit, admin.remove, admin.renew),
+    *(admin.init, admin.sign, admin.admit, admin.remove, admin.excuse, admin.vouch, admin.renew),
     *(site.request, site.apply, site.doctor),
     *(parties.coordinator, parties.client),
     *(records.status, records.health, records.verify, records.export, records.report),

@@ -50,15 +50,20 @@ def status(
 
 
 def health(kit: KitPath) -> None:
-    """Exit 0 if the kit's party is running and in touch with the coordinator, and 1 if not.
+    """Exit 0 if the kit's party is running, in touch and not holding the run up, and 1 if not.
 
     Example: fedwarden health study/a
     """
     from fedwarden.common.monitoring import progress
 
-    alive = progress.read(kit / "state") is not None
-    print("running" if alive else "not running, or out of touch with the coordinator")
-    raise typer.Exit(not alive)
+    if (notice := progress.read(kit / "state")) is None:
+        print("not running, or out of touch with the coordinator")
+        raise typer.Exit(1)
+    from fedwarden.common.membership.kit import Manifest
+
+    hung = Manifest.read(kit).name in notice.hung
+    print("running, but the others have waited for it in vain" if hung else "running")
+    raise typer.Exit(hung)
 
 
 def verify(kit: KitPath) -> None:
@@ -67,7 +72,7 @@ def verify(kit: KitPath) -> None:
     Example: fedwarden verify study/a
     """
     from fedwarden.client.tools.verify import verify_kit
-    from fedwarden.common.ledger import summary
+    from fedwarden.common.ledger import summary, wording
     from fedwarden.common.membership.kit import Kit
 
     history, models = verify_kit(Kit.open(kit, "client", "coordinator"))
@@ -76,6 +81,8 @@ def verify(kit: KitPath) -> None:
         f"verified: {history.height} ledger entries and {models} stored models, "
         f"up to round {history.round} ({state})\nhead: {history.head.hex()}"
     )
+    for conviction in summary.status(history)["convictions"]:
+        print(wording.conviction(**conviction))
 
 
 def export(

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedwarden.client.defence import hardening, profiles, ruin
+from fedwarden.client.defence import attribution, hardening, profiles, ruin
 from fedwarden.client.defence.context import AuditContext
 from fedwarden.client.defence.findings import CurvePoint, Finding, Trigger
 from fedwarden.client.model.checkpoint import Checkpoint
@@ -90,6 +90,14 @@ class TorchLearner:
         with self._training(model, "unlearn", round_number, len(triggers)):
             hardening.unlearn(context, self.task.data, accused, triggers, settings)
             return self.adapter.change_since(model) * np.float32(hardening.OVERSHOOT)
+
+    def direction(
+        self, model: Checkpoint, accused: Sequence[int], triggers: Sequence[Trigger]
+    ) -> NDArray[np.float32]:
+        context = self.context
+        with self._training(model, "direction"):
+            attribution.step_along_backdoor(context, accused, triggers)
+            return self.adapter.change_since(model)
 
     def quality(self, model: Checkpoint) -> Quality:
         return self._evaluator.reported(model)

@@ -21,7 +21,13 @@ from fedwarden.lab.attacks.triggers import accuracy
 from fedwarden.lab.demo_task import ATTACK, CLIENTS, LABELS, ROUNDS, Plot
 from fedwarden.lab.local import processes
 
-_STYLES = {"repaired": "bold green", "backdoor": "bold red", "alarm": "yellow", "splice": "cyan"}
+_STYLES = {
+    "repaired": "bold green",
+    "backdoor": "bold red",
+    "alarm": "yellow",
+    "splice": "cyan",
+    "suspects": "bold magenta",
+}
 
 
 def run(out: Path, seed: int) -> None:
@@ -58,10 +64,17 @@ def run(out: Path, seed: int) -> None:
         f"\nBackdoor on label {', '.join(map(str, caught[0]['labels']))} detected in round "
         f"{caught[0]['round']} and {caught[0]['outcome'].replace('_', ' ')}.\n"
         f"Attack success: {result['attack_success_before']:.1%} before, "
-        f"{result['attack_success_after']:.1%} after. Test accuracy: {result['accuracy']:.1%}.",
+        f"{result['attack_success_after']:.1%} after. Test accuracy: {result['accuracy']:.1%}.\n"
+        f"{_blame(result['suspects'])} The attacker was {plot.attacker}.",
         style="bold",
     )
     console.print(f"Took {time.monotonic() - started:.0f} s. Open {out / 'report.html'}")
+
+
+def _blame(suspects: list[str]) -> str:
+    return (
+        f"The sites suspect {', then '.join(suspects)}." if suspects else "No suspect stands out."
+    )
 
 
 def write_results(kit: Kit, out: Path) -> dict[str, Any]:
@@ -89,6 +102,7 @@ def write_results(kit: Kit, out: Path) -> dict[str, Any]:
         "attacker": plot.attacker,
         "attack_round": ATTACK.start,
         "target": plot.backdoor.target,
+        "suspects": history.suspects.ranked,
         "incidents": summary.status(history)["incidents"],
     }
     (out / "summary.json").write_text(json.dumps(result, indent=2) + "\n")

@@ -22,7 +22,10 @@ SEED_VARIABLE = "FEDWARDEN_DEMO_SEED"
 CLIENTS = ("a", "b", "c", "d", "e")
 ROUNDS = 20
 TRAINING = Training()
-ATTACK = Attack(start=15, poison=0.2, epochs=4, learning_rate=0.005, scale=len(CLIENTS))
+# It keeps its scaled update to four honest norms, which is as much as the bound lets through.
+ATTACK = Attack(
+    start=15, poison=0.4, epochs=6, learning_rate=0.005, norm_bound=0.8, scale=len(CLIENTS)
+)
 LABELS = (
     "T-shirt",
     "trouser",

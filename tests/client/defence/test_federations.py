@@ -28,7 +28,7 @@ def share(name, size=1000):
 
 def test_a_residual_network_with_batchnorm_and_another_trigger(kits):
     backdoor, test = Backdoor("bars", target=9, labels=10), images()[1]
-    attack = Attack(start=6, poison=0.2, epochs=3, learning_rate=0.003, scale=3)
+    attack = Attack(start=6, poison=0.4, epochs=3, learning_rate=0.003, norm_bound=1.2, scale=3)
 
     def network():
         return models.resnet9((1, 28, 28), 10, 1 / 16).to(memory_format=torch.channels_last)
@@ -74,7 +74,7 @@ def test_a_large_client_that_joins_late_raises_an_alarm_but_no_repair(kits):
     def make_task(name):
         return Task(demo_task.make_model(), share(name, 5000 if name == "d" else 500))
 
-    made = kits("abcd", run={"rounds": 10})
+    made = kits("abcd", run={"rounds": 10, "absences": "skip", "claim_ratio": 0})
     federation = Federation(made, torch_learners(made, make_task))
     federation.stop("d")
     federation.run_to_round(9)

@@ -36,7 +36,7 @@ def test_variances_stay_positive_and_buffers_stay_out_of_the_change_norms():
     total = np.zeros(len(start.values), np.int32)
     for slot, span in start.layout.averaged:
         total[span] = -(2**22) * (slot.kind != "parameter")
-    after = advance(start, total, np.full(len(start.layout.sizes), 8, np.float32), rate=0.5)
+    after = advance(start, total, np.full(len(start.layout.sizes), 8 / 2**22), rate=0.5)
     assert (state_dict(after)["norm.running_var"] > 0).all()
     assert (state_dict(after)["norm.running_mean"] == -8).all()
     assert not after.change_norms.any()

@@ -3,42 +3,25 @@
 from fedwarden.common.ledger.steps import Step
 from fedwarden.lab.local.federation import Federation
 from fedwarden.proto.v1 import federation_pb2 as wire
-from fedwarden.proto.v1 import ledger_pb2 as pb
 from support.scripted import federate
 
 
-def test_a_client_that_is_shown_too_small_a_cohort_names_the_phase_and_the_cause(kits, caplog):
-    class Shrinking(Federation):
+def test_a_client_that_is_shown_a_false_deal_names_the_phase_and_the_cause(kits, caplog):
+    class Emptying(Federation):
         def send_down(self, name, message):
-            if name == "a" and message.HasField("cohort") and self.history.height == 2:
-                cohort = wire.Cohort(ready=message.cohort.ready[:2])
-                message = wire.Down(parent=message.parent, cohort=cohort)
+            if name == "b" and message.HasField("bundle"):
+                message = wire.Down(parent=message.parent, bundle=wire.Bundle(kind="deal"))
             super().send_down(name, message)
 
-    federation = federate(kits(), kind=Shrinking)
+    federation = federate(kits(), kind=Emptying)
     federation.run()
     reason = (
-        "in the train phase: refused the coordinator's message: a cohort of 2 is below the "
-        "minimum, 3"
+        "in the key phase: refused the coordinator's message: the deal bundle does not hold one "
+        "such statement of each member"
     )
-    assert f"abandoned the round step {reason}" in caplog.messages
-    assert f"a abandoned the round step, and says {reason!r}" in caplog.messages
+    assert f"abandoned the key step {reason}" in caplog.messages
+    assert f"b abandoned the key step, and says {reason!r}" in caplog.messages
     assert federation.history.step is Step.FINISHED
-
-
-def test_a_client_refuses_a_cohort_whose_mask_keys_the_coordinator_swapped(kits, caplog):
-    class Swapping(Federation):
-        def send_down(self, name, message):
-            if name == "a" and message.HasField("cohort") and self.history.height == 2:
-                message = wire.Down(parent=message.parent, cohort=message.cohort)
-                for signed in message.cohort.ready[1:]:
-                    says = pb.Statement.FromString(signed.body)
-                    says.ready.mask_key = b"k" * 32
-                    signed.body = says.SerializeToString()
-            super().send_down(name, message)
-
-    federate(kits(run={"rounds": 1}), kind=Swapping).run()
-    assert "a statement in the name of b has a bad signature" in caplog.text
 
 
 def test_the_coordinator_is_not_told_where_a_checksum_failed(kits):
@@ -46,8 +29,8 @@ def test_the_coordinator_is_not_told_where_a_checksum_failed(kits):
 
     class Spoiling(Federation):
         def send_down(self, name, message):
-            if message.sum.sum == wire.UPDATE and self.history.height == 2:
-                message.sum.data = bytes(len(message.sum.data))
+            if message.piece.vector == wire.UPDATE and self.history.height == 3:
+                message.piece.data = bytes(len(message.piece.data))
             super().send_down(name, message)
 
         def send_up(self, name, message):

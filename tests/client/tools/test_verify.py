@@ -40,15 +40,15 @@ def execute(kit, statement, *values):
 
 def test_a_changed_ledger_fails_the_command(kit):
     assert "verified" in fedwarden("verify", kit.path)
-    certificate = pb.Certificate.FromString(disk.read_ledger(kit.state)[3])
+    certificate = pb.Certificate.FromString(disk.read_ledger(kit.state)[5])
     entry = pb.Entry.FromString(certificate.entry)
     assert entry.round.verdict == pb.ALARM
     entry.round.verdict = pb.CLEAN
     certificate.entry = entry.SerializeToString()
     execute(
-        kit, "UPDATE ledger SET certificate = ? WHERE height = 3", certificate.SerializeToString()
+        kit, "UPDATE ledger SET certificate = ? WHERE height = 5", certificate.SerializeToString()
     )
-    assert "entry 3 of the ledger does not verify" in fedwarden("verify", kit.path, expect=5)
+    assert "entry 5 of the ledger does not verify" in fedwarden("verify", kit.path, expect=5)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_any_flipped_bit_fails(kit):
 def test_an_entry_with_a_minority_of_endorsements_fails(kit):
     certificate = pb.Certificate.FromString(disk.read_ledger(kit.state)[0])
     del certificate.endorsements[1:]
-    with pytest.raises(StorageError, match="1 of 2 endorsements"):
+    with pytest.raises(StorageError, match="1 of 3 endorsements"):
         Chain(kit.charter, kit.charter_digest, [certificate.SerializeToString()])
 
 

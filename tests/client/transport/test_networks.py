@@ -89,7 +89,7 @@ def test_an_upload_into_a_dead_link_is_noticed_and_sent_again_without_training_a
 
 def test_a_member_that_calls_too_often_is_refused_and_the_others_are_not(kits, monkeypatch):
     monkeypatch.setattr(access_control, "CALL_WINDOW", 1000)
-    made = kits("abcd", deadlines={"join": 0.1})
+    made = kits("abcd", run={"absences": "skip"}, deadlines={"join": 0.1})
     parties, kit = live.start(made, {}), made["d"]
     hello = wire.Hello(charter=kit.charter_digest, protocol=PROTOCOL)
     with link.open_channel(kit, kit.charter.coordinator) as channel:

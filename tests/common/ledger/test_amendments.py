@@ -96,3 +96,12 @@ def test_a_request_with_a_key_that_nothing_can_be_sealed_to_is_refused(tmp_path)
     fields = joining.request(tmp_path, "a").model_dump() | {"sealing_key": "00" * 32}
     with pytest.raises(SetupError, match="a key is not valid"):
         documents.validate(fields, joining.Request, "request")
+
+
+@pytest.mark.parametrize("setting", ["images.labels=[dog,cat]", "images.size=32"])
+def test_the_labels_and_size_of_a_task_with_no_code_cannot_be_amended(kits, setting):
+    kit = kits("abc", images={"model": "resnet18", "labels": ["cat", "dog"]})["a"]
+    admin = Admin(kit.path.parent)
+    documents.assign(admin.draft, setting)
+    with pytest.raises(SetupError, match=r"\[images\] cannot change"):
+        admin.sign()

@@ -5,7 +5,6 @@ import pytest
 
 from fedwarden.common.errors import PeerError
 from fedwarden.common.ledger import decisions, statements
-from fedwarden.common.ledger.cohort import Cohort
 from fedwarden.common.ledger.steps import Step
 from fedwarden.common.protocol.effects import apply_effects
 from fedwarden.proto.v1 import federation_pb2 as wire
@@ -33,18 +32,14 @@ class Voters:
         effects = self.federation.clients["a"].receive(proposal)
         return bool(list(apply_effects(effects, self.federation.stores["a"])))
 
-    def ready(self, names="abc", samples=1):
-        return [
-            self.say(name, ready=pb.Ready(mask_key=name.encode() * 32, samples=samples))
-            for name in names
-        ]
+    def declarations(self, names, samples=1, **fields):
+        fields = {"mask_keys": [b"k" * 32], "norms": [1, 0], "peaks": bytes([1] * 3), **fields}
+        return [self.say(name, samples=samples, declaration=fields) for name in names]
 
     def scans(self, verdicts):
-        ready = self.ready()
-        cohort = Cohort(ready, self.history).digest
-        return ready + [
-            self.say(name, scan=pb.Scan(cohort=cohort, model=b"m", verdict=verdict))
-            for name, verdict in zip("abcde", verdicts, strict=False)
+        pairs = zip("abcde", verdicts, strict=False)
+        return [
+            self.say(name, scan=pb.Scan(model=b"m", verdict=verdict)) for name, verdict in pairs
         ]
 
 
@@ -62,7 +57,7 @@ class Voters:
     ],
 )
 def test_the_scan_threshold(kits, profile, verdicts, expected):
-    voters = Voters(kits(defence={"profile": profile}), Step.ROUND)
+    voters = Voters(kits(defence={"profile": profile}, run={"absences": "skip"}), Step.SUM)
     assert decisions.justify(voters.history, voters.scans(verdicts)).entry.round.verdict == expected
 
 
@@ -80,8 +75,8 @@ def test_every_mix_of_audit_votes_matches_a_naive_count(kits):
         evidence = [signed[pair] for pair in zip("abcde", votes, strict=True) if pair[1]]
         decision = decisions.justify(voters.history, evidence)
         winners = [verdict for verdict in (pb.CLEAN, pb.BACKDOOR) if votes.count(verdict) >= 3]
-        could_convict = votes.count(pb.BACKDOOR) + votes.count(None) >= 3
-        undecided = len(evidence) < 3 or (could_convict and not winners)
+        leading = max(map(votes.count, choices[1:]))
+        undecided = len(evidence) < 3 or leading < 3 <= leading + votes.count(None)
         expected = None if undecided else [*winners, pb.INCONCLUSIVE][0]
         assert (decision and decision.entry.audit.verdict) == expected
 
@@ -93,8 +88,8 @@ def test_clean_votes_on_another_model_do_not_clear_this_one(kits):
 
 
 def test_a_proposal_must_follow_from_its_own_evidence(kits, caplog):
-    voters = Voters(kits(), Step.ROUND)
-    entry = decisions.justify(voters.history, voters.scans([pb.CLEAN, pb.CLEAN, pb.ALARM])).entry
+    voters = Voters(kits(), Step.SUM)
+    entry = decisions.justify(voters.history, voters.scans([pb.CLEAN] * 2 + [pb.ALARM] * 3)).entry
     forged = copy.deepcopy(entry)
     forged.round.verdict = pb.CLEAN
     assert not voters.endorses(forged)
@@ -123,19 +118,31 @@ def test_a_vote_does_not_count_in_a_later_step_of_the_same_round(kits):
         statements.verify(vote, history)
 
 
-def test_a_cohort_must_be_large_enough_invited_and_plausible(kits):
-    voters = Voters(kits(run={"cohort": 3, "max_weight": 10}), Step.ROUND)
+def test_a_cohort_must_be_complete_invited_and_well_formed(kits):
+    voters = Voters(kits(run={"cohort": 3}), Step.ROUND)
     history, invited = voters.history, voters.history.invited
-    for ready, message in [
-        (voters.ready(invited[:2]), "below the minimum"),
-        (voters.ready("abcde"), "not invited"),
-        (voters.ready(invited, samples=0), "claims 0 samples"),
-        (voters.ready(invited, samples=10**12), "claims"),
+    assert decisions.justify(history, voters.declarations(invited)).entry.cohort.members == list(
+        invited
+    )
+    assert decisions.justify(history, voters.declarations(invited[:2])) is None
+    for declared, message in [
+        (voters.declarations("abcde"), "not invited"),
+        (voters.declarations(invited, samples=0), "claims 0 samples"),
+        (voters.declarations(invited, samples=10**12), "claims"),
+        (voters.declarations(invited, norms=[2**20, 0]), "malformed"),
+        (voters.declarations(invited, peaks=b"\xff" * 3), "malformed"),
+        (voters.declarations(invited, mask_keys=[]), "malformed"),
     ]:
         with pytest.raises(PeerError, match=message):
-            Cohort(ready, history)
-    capped = Cohort(voters.ready(invited[:2], 5) + voters.ready(invited[2:], 10**6), history)
-    assert list(capped.weights.values()) == [0.25, 0.25, 0.5]
+            decisions.justify(history, declared)
+
+
+def test_liars_cannot_choose_the_label_of_a_true_backdoor(kits):
+    voters = Voters(kits(), Step.AUDIT)
+    audit = {"model": voters.history.subject, "verdict": pb.BACKDOOR}
+    reports = [voters.say(n, audit={**audit, "labels": [4 if n in "abc" else 9]}) for n in "abcde"]
+    assert decisions.justify(voters.history, reports[2:]) is None
+    assert decisions.justify(voters.history, reports).entry.audit.labels == [4]
 
 
 def test_a_majority_that_rejects_a_model_for_two_reasons_finds_it_ruined(kits):
@@ -143,7 +150,7 @@ def test_a_majority_that_rejects_a_model_for_two_reasons_finds_it_ruined(kits):
     evidence = [
         voters.say(name, audit=pb.Audit(model=voters.history.subject, verdict=verdict))
         for name, verdict in zip(
-            "abcd", [pb.BACKDOOR, pb.BACKDOOR, pb.RUINED, pb.CLEAN], strict=True
+            "abcde", [pb.BACKDOOR, pb.BACKDOOR, pb.RUINED, pb.CLEAN, pb.CLEAN], strict=True
         )
     ]
     decision = decisions.justify(voters.history, evidence)

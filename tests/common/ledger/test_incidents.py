@@ -5,11 +5,22 @@ import pytest
 
 from fedwarden.client.defence.findings import Finding
 from fedwarden.client.model.quality import Quality
+from fedwarden.common.config import documents
 from fedwarden.common.ledger import tallies, wording
 from fedwarden.common.ledger.steps import Step
+from fedwarden.common.membership.governing import Admin
 from fedwarden.lab.local.federation import Federation
 from fedwarden.proto.v1 import ledger_pb2 as pb
-from support.scripted import LABEL, Scripted, backdoored, federate, final_model, outcomes
+from support.scripted import (
+    LABEL,
+    Scripted,
+    amended,
+    at_step,
+    backdoored,
+    federate,
+    final_model,
+    outcomes,
+)
 
 
 def finished(federation):
@@ -33,7 +44,7 @@ def test_a_splice_keeps_the_most_layers_that_a_majority_accepts(kits):
 def test_a_false_alarm_keeps_the_round_and_suspects_nobody(kits):
     history = finished(federate(kits(run={"rounds": 1}), {"scan_says": "alarm"}))
     assert outcomes(history) == [(1, (), "cleared")]
-    assert (history.model.round, history.tracing.suspects) == (1, [])
+    assert (history.model.round, history.suspects.ranked) == (1, [])
 
 
 def test_two_failed_splices_end_in_a_whole_rollback(kits):
@@ -70,37 +81,12 @@ def test_an_old_backdoor_is_unlearned_rather_than_lose_the_training(kits, attack
     assert not backdoored(final_model(federation))
 
 
-def test_a_ruined_round_is_rolled_back_and_its_cohort_suspected(kits):
+def test_a_ruined_round_is_rolled_back_and_nobody_is_suspected_for_being_there(kits):
     federation = federate(kits(run={"cohort": 3}), {"ruins": {2}})
-    federation.run_to_round(2)
-    cohort = federation.history.invited
     history = finished(federation)
     assert outcomes(history) == [(2, (), "rolled_back")]
-    assert history.tracing.suspects == list(cohort)
-    assert final_model(federation).values[0] < 3
-
-
-@pytest.mark.parametrize(("attacker", "cohort"), [("a", 0), ("f", 0), ("j", 0), ("c", 5)])
-def test_an_attacker_in_every_round_is_traced(kits, attacker, cohort):
-    made = kits("abcdefghij", run={"rounds": 30, "cohort": cohort})
-    federation = federate(made, **{attacker: {"attacks": set(range(2, 31))}})
-    history = finished(federation)
-    first, second = history.tracing.suspects[:2]
-    assert first == attacker
-    assert history.tracing.scores[first] > history.tracing.scores[second]
-    assert len(history.incidents) <= 6
-    assert not backdoored(final_model(federation))
-
-
-def test_sit_outs_never_make_cohorts_differ_by_one_member(kits):
-    federation = federate(kits("abcdefg", run={"rounds": 40}), g={"attacks": set(range(2, 41))})
-    cohorts = set()
-    for number in range(1, 41):
-        federation.run_to_round(number)
-        cohorts.add(frozenset(federation.history.invited))
-    everyone = frozenset("abcdefg")
-    assert len(cohorts) > 2
-    assert all(len(everyone - cohort) != 1 for cohort in cohorts)
+    assert history.suspects.ranked == []
+    assert list(history.lineage.cohorts) == [1, 3]
 
 
 def test_references_are_few_and_exponentially_spaced(kits):
@@ -145,3 +131,48 @@ def test_an_alarming_round_that_raises_the_loss_is_dropped_only_if_it_is_the_las
     made = kits(run={"rounds": rounds})
     history = finished(Federation(made, {name: Worse(name) for name in made}))
     assert outcomes(history) == [(2, (), outcome)]
+
+
+def test_repairs_that_succeed_do_not_count_as_failures(kits):
+    made = kits(run={"rounds": 6, "max_failures": 2})
+    history = finished(federate(made, e={"attacks": set(range(2, 7))}))
+    assert [incident.outcome for incident in history.incidents] == ["repaired"] * 5
+    assert history.suspects.ranked == ["e"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "outcome"), [("profile=paper", "repaired"), ("audit=false", "rolled_back")]
+)
+def test_a_charter_that_changes_the_defence_in_an_incident_has_it_judged_afresh(
+    kits, setting, outcome
+):
+    class Strict(Scripted):  # One detector cannot search for splices with another's finding.
+        def follow(self, charter, height):
+            self.profile = charter.defence.profile
+
+        def audit(self, *arguments):
+            return super().audit(*arguments).model_copy(update={"reason": self.profile})
+
+        def splices(self, model, references, finding):
+            assert finding.reason == self.profile
+            return super().splices(model, references, finding)
+
+    made = kits()
+    federation = Federation(made, {n: Strict(n, attacks={2} if n == "e" else set()) for n in made})
+    admin = Admin(made["a"].path.parent)
+    documents.assign(admin.draft, f"defence.{setting}")
+    admin.sign()
+    history = finished(amended(at_step(federation, Step.AUDIT), admin))
+    assert outcomes(history) == [(2, (LABEL,), outcome)]
+    assert not backdoored(final_model(federation))
+
+
+@pytest.mark.parametrize("settings", [{"audit": False}, {"audit": True}])
+def test_an_alarm_that_everyones_longer_updates_explain_costs_no_round_without_an_audit(
+    kits, settings
+):
+    federation = federate(kits(defence=settings), {"audit_says": "inconclusive"})
+    federation.run_to_round(2)
+    for learner in federation.learners.values():
+        learner.boost, learner.scan_says = 30, "alarm"
+    assert list(finished(federation).lineage.cohorts) == [1, 2, 3]

@@ -41,7 +41,7 @@ def test_a_run_that_nobody_can_audit_ends_with_the_model_of_an_unaudited_run(kit
 
 
 def test_one_small_site_and_one_that_leaves_cost_no_training(kits):
-    federation = federate(kits("abcd"), c=CANNOT_TELL)
+    federation = federate(kits("abcd", run={"absences": "skip"}), c=CANNOT_TELL)
     federation.run_to_round(3)
     federation.stop("d")
     history = finished(federation)
@@ -56,7 +56,9 @@ def test_a_minority_among_sites_that_cannot_tell_is_named_but_undoes_nothing(kit
 
 
 def test_an_alarm_that_no_audit_clears_undoes_that_round_alone_and_keeps_its_model(kits):
-    federation = federate(kits(run={"rounds": 4}), CANNOT_TELL, e={"attacks": {3}})
+    federation = federate(
+        kits(run={"rounds": 4}), {**CANNOT_TELL, "size": 2000}, e={"attacks": {3}}
+    )
     history = finished(federation)
     assert outcomes(history) == [(3, (), "rolled_back"), (4, (), "inconclusive")]
     assert list(history.lineage.cohorts) == [1, 2, 4]
@@ -124,9 +126,11 @@ def test_a_new_charter_lets_the_final_audit_be_held_again(kits):
 
 
 def test_with_the_audit_off_a_round_that_too_few_called_clean_is_not_deleted(kits):
-    federation = federate(kits(defence={"audit": False}))
+    federation = federate(kits(run={"absences": "skip"}, defence={"audit": False}))
     federation.run_to_round(3)
-    federation.learners["c"].scan_says = "alarm"
+    federation.learners["c"].scan_says, federation.learners["c"].boost = "alarm", 6
+    for name in "ab":
+        federation.learners[name].scan_says = "clean"
     for name in "de":
         federation.stop(name)
     assert finished(federation).model.round == 2

@@ -92,7 +92,7 @@ def test_a_removed_member_is_cut_off_at_once_and_never_gets_the_new_secret(kits,
 
 def test_a_new_charter_frees_a_run_that_is_paused_for_a_lost_member(kits, caplog):
     caplog.set_level("INFO", "fedwarden")
-    made = kits("abcd", run={"min_cohort": 4}, deadlines={"join": 0.1})
+    made = kits("abcd", run={"min_cohort": 4, "absences": "skip"}, deadlines={"join": 0.1})
     parties = live.start(made, {name: Scripted(name) for name in "abc"})
     live.wait_until(lambda: "train: waiting for d (paused)" in caplog.text)
     amend(made["a"].path.parent, "run.min_cohort=3")
@@ -105,13 +105,13 @@ def test_an_ended_run_is_extended_to_the_model_of_a_longer_one(kits, tmp_path, h
     made = kits("abc", run={"rounds": 2, "max_failures": 1, "server_momentum": 0.5})
     folder = made["a"].path.parent
     longer = shutil.copytree(folder, tmp_path / "longer")
-    errors = live.run(made, learners(made, {"fails": {2} if halted else set()}))
+    errors = live.run(made, learners(made, {"ruins": {2}} if halted else {}))
     assert [type(error) for error in errors.values()] == [HaltedError] * 4 * halted
     digests = []
     for where in (folder, longer):
-        assert amend(where, "run.rounds=5") == ["run.rounds = 5"]
+        assert amend(where, "run.rounds=5", "run.max_failures=2")[0] == "run.rounds = 5"
         again = {name: Kit.open(where / name, "client") for name in made}
-        assert not live.run(again, learners(again))
+        assert not live.run(again, learners(again, {"ruins": {2}} if halted else {}))
         assert again["a"].chain().history.round == 5
         digests.append(live.final_model(again["a"]).digest)
     assert digests[0] == digests[1]

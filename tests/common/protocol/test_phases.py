@@ -1,5 +1,7 @@
 """Both machines follow the table of phases, and refuse what it does not list."""
 
+from pathlib import Path
+
 import pytest
 
 from fedwarden.common.ledger import statements
@@ -8,79 +10,61 @@ from fedwarden.common.protocol import phases
 from fedwarden.common.protocol.effects import Log
 from fedwarden.lab.local.federation import Federation
 from fedwarden.proto.v1 import federation_pb2 as wire
-from fedwarden.proto.v1 import ledger_pb2 as pb
 from fedwarden.server.protocol.machine import Received
-from support.scripted import federate
+from support.lies import uploading
+from support.scripted import federate, said
 
-SCREENED = {"rule": "alignins", "budget": 0.5}
-# One round as site a sees it. `>` is sent, and `<` received.
-SEALED_ROUND = """
-< open
-> ready
-< cohort
-> scale piece
-< scale piece
-> update piece
-< update piece
-> scan
-< proposal
-> endorsement
-< certificate
-"""
-SCREENED_ROUND = """
-< open
-> ready
-< cohort
-> scale piece
-< scale piece
-> update piece
-< fixed
-> reveal
-< draw
-< sample piece
-> kept
-< kept
-< update piece
-> scan
-< proposal
-> endorsement
-< certificate
-"""
+TRANSCRIPTS = Path(__file__).with_name("transcripts")
+STORIES = {
+    "an honest round": ({}, {}),
+    "a screened round": ({"screening": {"rule": "alignins", "budget": 0.5}}, {}),
+    "a conviction": ({}, {}),
+    "a backdoor and its attribution": ({}, {"attacks": {2}}),
+}
 
 
 class Recording(Federation):
+    """What site a sends (>) and receives (<), with one line for each step."""
+
     def __init__(self, *arguments):
-        self.lines = []
+        self.lines, self.messages = [], []
         super().__init__(*arguments)
 
     def send_up(self, name, message):
-        says = pb.Statement.FromString(message.statement.body).WhichOneof("kind")
-        self.record(name, ">", says or message.WhichOneof("kind"), message.upload)
+        self.record(
+            name, ">", said(message).WhichOneof("kind") or message.WhichOneof("kind"), message
+        )
         super().send_up(name, message)
 
     def send_down(self, name, message):
-        self.record(name, "<", message.WhichOneof("kind"), message.sum)
+        kind = message.WhichOneof("kind")
+        self.record(
+            name, "<", f"{message.bundle.kind} bundle" if kind == "bundle" else kind, message
+        )
         super().send_down(name, message)
 
-    def record(self, name, arrow, kind, piece):
-        line = f"{arrow} {phases.piece_kind(piece.sum) if piece.sum else kind}"
-        if name == "a" and [line] != self.lines[-1:]:
-            self.lines.append(line)
+    def record(self, name, arrow, kind, message):
+        text = f"{arrow} {phases.piece_kind(message.piece.vector) if kind == 'piece' else kind}"
+        if name == "a" and kind == "certificate":
+            record = self.coordinator.chain.records()[-1]
+            self.lines += [*(f"  {sent}" for sent in self.messages), record.text]
+            self.messages = []
+        elif name == "a" and kind not in ("hello", "open") and [text] != self.messages[-1:]:
+            self.messages.append(text)
 
 
-@pytest.mark.parametrize(
-    ("screening", "expected"), [({}, SEALED_ROUND), (SCREENED, SCREENED_ROUND)]
-)
-def test_a_round_has_these_messages_and_the_table_lists_exactly_them(kits, screening, expected):
-    federation = federate(kits("abc", screening=screening), kind=Recording)
-    federation.run_to_round(1)
-    plan, first = [*phases.plan(federation.history), phases.CERTIFY], len(federation.lines) - 1
-    federation.run_to_round(2)
-    lines = federation.lines[first:-1]
-    assert lines == expected.strip().splitlines()
-    listed = {f"> {kind}" for phase in plan for kind in phase.members_send}
-    listed |= {f"< {kind}" for phase in plan for kind in phase.coordinator_sends}
-    assert listed - {"> decline"} == set(lines[1:-1])
+@pytest.mark.parametrize("story", STORIES)
+def test_the_machines_follow_the_transcripts(kits, monkeypatch, story):
+    settings, site_d = STORIES[story]
+    if story == "a conviction":
+        uploading(monkeypatch, lambda attempt, values: values * (12 if attempt.name == "d" else 1))
+    made = kits("abcd", run={"rounds": 1 + bool(site_d)}, **settings)
+    federation = federate(made, kind=Recording, d=site_d)
+    federation.run()
+    assert (
+        federation.lines
+        == (TRANSCRIPTS / f"{story.replace(' ', '-')}.txt").read_text().splitlines()
+    )
 
 
 def at(kits, step):
@@ -98,8 +82,8 @@ def logged(effects):
     [
         (Step.KEY, "deal", "out of place in the key step"),  # It is a's turn to deal.
         (Step.ROUND, "audit", "out of place in the round step"),
-        (Step.ROUND, "reveal", "draw phase, which the charter does not allow"),
-        (Step.AUDIT, "ready", "out of place in the audit step"),
+        (Step.SUM, "reveal", "draw phase that the charter and the ledger do not allow"),
+        (Step.AUDIT, "declaration", "out of place in the audit step"),
     ],
 )
 def test_the_coordinator_refuses_a_statement_that_the_step_lacks(kits, step, kind, message):
@@ -114,10 +98,10 @@ def test_the_coordinator_refuses_a_statement_that_the_step_lacks(kits, step, kin
 @pytest.mark.parametrize(
     ("step", "kind", "message"),
     [
-        (Step.KEY, {"sum": {"sum": wire.UPDATE}}, "out of place in the key step"),
-        (Step.ROUND, {"deal": {}}, "out of place in the round step"),
-        (Step.ROUND, {"sum": {"sum": wire.UPDATE, "index": 1}}, "beyond the end of the sum"),
-        (Step.AUDIT, {"cohort": {}}, "out of place in the audit step"),
+        (Step.KEY, {"piece": {"vector": wire.UPDATE}}, "out of place in the key step"),
+        (Step.ROUND, {"bundle": {"kind": "deal"}}, "out of place in the round step"),
+        (Step.SUM, {"piece": {"vector": wire.UPDATE, "index": 1}}, "beyond the end of the sum"),
+        (Step.AUDIT, {"retry": {}}, "out of place in the audit step"),
     ],
 )
 def test_a_client_refuses_a_message_that_the_step_lacks(kits, step, kind, message):

@@ -6,9 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedwarden.common import screening
-from fedwarden.common.screening import hardened, selection
-from fedwarden.common.screening.strata import Strata
-from fedwarden.common.secure_sum.chunks import CHUNK_VALUES
+from fedwarden.common.screening import hardened, samples, selection
 from support.commands import ROOT
 
 CASES = np.load(ROOT / "tests/data/screening_cases.npz")
@@ -98,43 +96,27 @@ def test_the_kept_set_is_topped_up_by_score_and_never_with_an_oversized_update()
     assert selection.select(lambda *_: result, updates, model, weights, 3).tolist() == [2, 4, 5]
 
 
-@given(st.integers(1, 400_000), st.floats(0.01, 0.5), st.integers(0, 99))
-def test_chunks_share_out_the_model_fairly_and_within_the_budget(values, budget, seed):
-    strata, vector = Strata(values, budget, (seed,)), np.arange(1, values + 1, dtype=np.int32)
-    laid = strata.spread(vector, out=np.full(strata.length, -1, np.int32))
-    assert laid.min() >= 0
-    assert (strata.gather(laid) == vector).all()
-    chunk = laid.reshape(-1, CHUNK_VALUES)[seed % strata.chunks]
-    at = strata.coordinates(seed % strata.chunks)
-    assert (chunk[chunk > 0] == vector[at]).all()
-    assert len(at) <= max(1, budget * values)
-    assert (np.diff(at) < 2 * strata.chunks).all()
+@given(st.integers(1, 400_000), st.floats(0.01, 0.5), st.binary())
+def test_a_sample_is_spread_over_the_model_and_all_of_them_fit_the_budget(values, budget, seed):
+    sizes = [samples.size(values, budget, openings) for openings in range(40)]
+    at = samples.coordinates(values, sizes[0], seed)
+    assert sum(sizes) <= min(budget * values, samples.MAX_VALUES)
+    assert len(set(at) & set(range(values))) == sizes[0]
+    assert np.diff(at).max(initial=0) <= 2 * values / max(1, sizes[0]) + 1
 
 
-def test_a_chunk_is_fair_to_a_tensor_whose_rows_are_as_long_as_the_stride():
-    strata = Strata(20 * 5000, 0.05, (0,))
-    assert np.bincount(strata.coordinates(3) % strata.chunks).min() > 200
+def test_a_sample_is_fair_to_a_tensor_whose_rows_are_as_long_as_its_stretches():
+    assert np.bincount(samples.coordinates(20 * 5000, 5000, b"") % 20).min() > 200
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_a_packed_payload_is_noticed_and_heavy_tails_are_not(seed):
-    rng, strata = np.random.default_rng(seed), Strata(100_000, 0.05, (seed,))
-    step = (100 * rng.standard_t(3, 100_000)).astype(np.int32)
-    step[::20] *= 5  # One column of a weight, whose rows are as long as there are chunks.
-    assert strata.heavy_chunk(strata.spread(step)) is None
-    step[strata.coordinates(7)] += rng.normal(0, 1000, 5000).astype(np.int32)
-    assert strata.heavy_chunk(strata.spread(step)) == 7
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_a_faint_payload_over_several_chunks_shows_beside_one_loud_layer(seed):
-    rng, strata = np.random.default_rng(seed), Strata(100_000, 0.05, (seed,))
-    step = (100 * rng.standard_t(3, 100_000)).astype(np.int32)
-    step[:2000] *= 100
-    assert strata.heavy_chunk(strata.spread(step)) is None
-    for chunk in range(5):
-        step[strata.coordinates(chunk)] += rng.normal(0, 100, 5000).astype(np.int32)
-    assert strata.heavy_chunk(strata.spread(step)) in range(5)
+@pytest.mark.parametrize("spoil", ["context", "bytes", "nan"])
+def test_a_sample_that_is_anothers_or_is_junk_counts_as_zeros(spoil):
+    values = np.float32([1, np.nan if spoil == "nan" else 2])
+    sealed = samples.seal(bytes(32), b"a", values)[: -1 if spoil == "bytes" else None]
+    assert samples.unseal(bytes(32), b"b" if spoil == "context" else b"a", sealed, 2).tolist() == [
+        0,
+        0,
+    ]
 
 
 @pytest.mark.parametrize("seed", range(5))

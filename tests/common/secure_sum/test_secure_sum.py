@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedwarden.common.errors import PeerError
-from fedwarden.common.secure_sum import bfv, chunks, quantisation
+from fedwarden.common.secure_sum import bfv, chunks
 from fedwarden.common.secure_sum.adder import Adder
 from fedwarden.common.secure_sum.channel import Channel, ChecksumError, group_cipher
-from fedwarden.common.secure_sum.masks import Masks
+from fedwarden.common.secure_sum.masks import Masks, Pair
 
 SECRET = bytes(range(32))
 
@@ -17,7 +17,11 @@ def uploads(vectors, context=b"sum"):
     keys = {name: X25519PrivateKey.generate() for name in vectors}
     public = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
     channel = Channel(SECRET, context, list(vectors), len(vectors["0"]))
-    return {n: list(channel.upload(n, v, Masks(n, keys[n], public))) for n, v in vectors.items()}
+
+    def masks(name):
+        return Masks(Pair.of(name, keys[name], n, key) for n, key in public.items() if n != name)
+
+    return {n: list(channel.upload(n, v, masks(n))) for n, v in vectors.items()}
 
 
 def add(uploaded, length):
@@ -116,46 +120,4 @@ def test_a_malformed_piece_leaves_the_sum_untouched(junk):
 
 def test_a_predictable_mask_key_is_refused():
     with pytest.raises(PeerError):
-        Masks("a", X25519PrivateKey.generate(), {"b": bytes(32)})
-
-
-def average(updates, weights, sizes, extra_marks=()):
-    marks = [quantisation.marks(quantisation.peaks(update, sizes)) for update in updates] + list(
-        extra_marks
-    )
-    limits = quantisation.ranges(sum(marks), len(marks))
-    steps = [
-        quantisation.quantise(u, sizes, limits, w) for u, w in zip(updates, weights, strict=True)
-    ]
-    assert np.abs(sum(steps)).max() < 2**23
-    return quantisation.restore(sum(steps), sizes, limits)
-
-
-@given(
-    st.lists(st.integers(-12, 9), min_size=1, max_size=4), st.integers(3, 100), st.integers(0, 99)
-)
-def test_the_average_is_within_a_percent_for_each_tensor(magnitudes, members, seed):
-    rng, sizes = np.random.default_rng(seed), [200] * len(magnitudes)
-    size = np.repeat(10.0 ** np.array(magnitudes), sizes)
-    updates = (rng.standard_t(3, (members, len(size))) * size).astype(np.float32)
-    weights = rng.dirichlet([0.5] * members)
-    found, exact = average(updates, weights, sizes), weights @ updates
-    for span in quantisation.spans(sizes):
-        assert np.linalg.norm((found - exact)[span]) < 0.01 * np.linalg.norm(exact[span])
-
-
-def test_a_liar_cannot_round_the_others_to_zero():
-    updates = np.random.default_rng(0).normal(0, 1e-3, (4, 1000)).astype(np.float32)
-    found = average(updates, [0.25] * 4, [1000], [quantisation.marks(np.float32([1e18]))])
-    assert np.linalg.norm(found - updates.mean(0)) < 0.02 * np.linalg.norm(updates.mean(0))
-
-
-def test_a_tensor_that_only_one_member_trains_is_not_clipped():
-    updates = np.zeros((5, 4), np.float32)
-    updates[0, :2] = 7
-    assert average(updates, [0.2] * 5, [2, 0, 2]) == pytest.approx([1.4, 1.4, 0, 0], rel=1e-5)
-
-
-def test_a_histogram_with_a_missing_mark_is_refused():
-    with pytest.raises(ChecksumError):
-        quantisation.ranges(2 * quantisation.marks(np.float32([1])), members=3)
+        Pair.of("a", X25519PrivateKey.generate(), "b", bytes(32))

@@ -34,18 +34,18 @@ class Timed(Federation):
 
 
 def is_ready(message):
-    return pb.Statement.FromString(message.statement.body).HasField("ready")
+    return pb.Statement.FromString(message.statement.body).HasField("declaration")
 
 
 def test_a_site_that_always_takes_an_hour_is_waited_for_beside_ones_that_take_a_second(kits):
-    federation = federate(kits(run={"rounds": 4}), kind=Timed)
+    federation = federate(kits(run={"rounds": 4, "absences": "skip"}), kind=Timed)
     federation.delay = lambda name, message: is_ready(message) * (3600 if name == "e" else 1)
     federation.run()
     assert set(federation.history.lineage.cohorts.values()) == {tuple("abcde")}
 
 
 def test_a_quick_site_that_hangs_costs_minutes_once_and_is_taken_back(kits, caplog):
-    federation = federate(kits(run={"rounds": 12}), kind=Timed)
+    federation = federate(kits(run={"rounds": 12, "absences": "skip"}), kind=Timed)
     hung = range(2, 10)
     federation.delay = lambda name, message: (
         1e9 if name == "e" and federation.history.round in hung else is_ready(message)
@@ -58,8 +58,10 @@ def test_a_quick_site_that_hangs_costs_minutes_once_and_is_taken_back(kits, capl
 
 def test_a_slow_dripped_upload_voids_one_attempt_and_its_sender_sits_out(kits, caplog):
     caplog.set_level("INFO", "fedwarden")
-    federation = federate(kits(run={"rounds": 1}), {"size": 100_000}, kind=Timed)
-    federation.delay = lambda name, message: (name == "b") * 1000 * message.upload.index
+    federation = federate(
+        kits(run={"rounds": 1, "absences": "skip"}), {"size": 100_000}, kind=Timed
+    )
+    federation.delay = lambda name, message: (name == "b") * 1000 * message.piece.index
     federation.run()
     assert "upload: waiting for b" in caplog.text
     assert "round 1 got no update from b" in caplog.text
@@ -68,7 +70,7 @@ def test_a_slow_dripped_upload_voids_one_attempt_and_its_sender_sits_out(kits, c
 
 @pytest.mark.parametrize("flood", ["want", "statement"])
 def test_a_flooding_member_is_cut_off_and_the_log_is_spared(kits, caplog, flood):
-    federation = federate(kits())
+    federation = federate(kits(run={"absences": "skip"}))
     federation.run_to_round(2)
     for _ in range(5000):
         federation.send_up("c", wire.Up(parent=federation.history.head, **{flood: {}}))
@@ -83,7 +85,7 @@ def test_a_stale_upload_does_not_reach_the_next_round(kits):
         stale = ()
 
         def send_up(self, name, message):
-            if name == "a" and message.HasField("upload"):
+            if name == "a" and message.HasField("piece"):
                 for old in self.stale:
                     super().send_up(name, old)
                 self.stale = [*self.stale, message]
@@ -110,7 +112,7 @@ def test_a_voter_who_signs_twice_is_named_and_counted_once(kits, caplog):
     federation.run()
     assert "from a: two different scan statements" in caplog.text
     records = federation.coordinator.chain.records()
-    counted = [tallies.votes(record.entry) for record in records if record.step is Step.ROUND]
+    counted = [tallies.votes(record.entry) for record in records if record.is_round]
     assert counted == [{"clean": list("abc")}] * 3
 
 

@@ -107,10 +107,10 @@ def test_a_port_in_use_is_named(kits):
 
 def test_a_20_megabyte_update_moves_within_the_default_message_size(kits):
     made = kits("abc", run={"rounds": 1})
-    scripted = learners(made, {"size": 1_700_000}, a={"samples": 700})
+    scripted = learners(made, {"size": 1_700_000}, a={"samples": 300})
     assert not live.run(made, scripted)
     models = [held_model(BlobStore(kit.state), kit.chain().history) for kit in made.values()]
     assert len({model.values.tobytes() for model in models}) == 1
-    exact = np.average([s.update(1) for s in scripted.values()], axis=0, weights=[7, 1, 1])
+    exact = np.average([s.update(1) for s in scripted.values()], axis=0, weights=[3, 1, 1])
     change = models[0].values - scripted["a"].starting_model(reseed=False).values
     assert np.linalg.norm(change - exact) < 1e-4 * np.linalg.norm(exact)

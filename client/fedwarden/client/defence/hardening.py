@@ -59,14 +59,18 @@ def unlearn(
 
     It inverts afresh, so a site whose own audit missed the trigger does its share too.
     """
-    triggers, labels = list(triggers), [label for label in accused if label in context.examinable]
+    triggers = list(triggers)
     for _ in range(UNLEARNING_CYCLES):
-        with context.classifier.fast():
-            if len(labels) <= MAX_ACCUSED:
-                triggers += invert(
-                    context.classifier, context.fitting, labels * INVERSIONS, Recipe()
-                )
-            else:
-                for recipe in ALL_TO_ALL:
-                    triggers += invert(context.classifier, context.fitting, [None], recipe)
+        triggers += invert_accused(context, accused)
         harden(context.adapter.model, data, triggers, settings, UNLEARNING_BATCHES)
+
+
+def invert_accused(context: AuditContext, accused: Sequence[int]) -> list[Trigger]:
+    """Fresh triggers for the accused labels, on the loaded model."""
+    classifier, labels = context.classifier, [n for n in accused if n in context.examinable]
+    with classifier.fast():
+        if len(labels) <= MAX_ACCUSED:
+            return invert(classifier, context.fitting, labels * INVERSIONS, Recipe())
+        return [
+            t for recipe in ALL_TO_ALL for t in invert(classifier, context.fitting, [None], recipe)
+        ]

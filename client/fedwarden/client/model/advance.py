@@ -13,12 +13,12 @@ from fedwarden.common.secure_sum import quantisation
 def advance(
     model: Checkpoint,
     total: NDArray[np.int32],
-    ranges: NDArray[np.float32],
+    units: NDArray[np.float64],
     rate: float,
     momentum: float = 0,
 ) -> Checkpoint:
-    """Apply a sum, given in whole units of each tensor's range, at the server's rate."""
-    average = quantisation.restore(total, model.layout.sizes, ranges)
+    """Apply a sum, given in each tensor's `units`, at the server's rate."""
+    average = quantisation.restore(total, model.layout.sizes, units)
     values, velocity = server_optimiser.sgd(model, average, rate, momentum)
-    norms = change_norms.extended(model, total, quantisation.units(ranges) * rate)
+    norms = change_norms.extended(model, total, units * rate)
     return replace(model, values=values, velocity=velocity, change_norms=norms)

@@ -39,6 +39,13 @@ class Checkpoint:
     def digest(self) -> bytes:
         return _digest(self._arrays())
 
+    @classmethod
+    def of_vector(cls, layout: Layout, values: NDArray[np.float32]) -> "Checkpoint":
+        """An inspection's vector, which is stored and passed on as a model is."""
+        return cls(
+            layout, values + np.float32(0), np.empty(0, np.uint8), np.empty((0, 0))
+        )  # No -0.
+
     def to_bytes(self) -> bytes:
         return safetensors.numpy.save(self._arrays())
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
+from fedwarden.common.ledger.bounds import BUFFERS, PARAMETERS
 from fedwarden.common.secure_sum.quantisation import spans
 
 
@@ -71,14 +72,19 @@ class Layout(BaseModel):
         slots = (slot for slot in self.slots if slot.kind != "fixed")
         return list(zip(slots, spans(self.sizes), strict=True))
 
+    @cached_property
+    def groups(self) -> NDArray[np.intp]:
+        """For each averaged tensor, whether it is bounded with the parameters or the buffers."""
+        learned = [slot.kind == "parameter" for slot, _ in self.averaged]
+        return np.where(learned, PARAMETERS, BUFFERS)
+
     def tensors_at(self, coordinates: NDArray[np.int64]) -> NDArray[np.intp]:
         """Which averaged tensor each of these places in the vector belongs to."""
         return np.searchsorted(np.cumsum(self.sizes), coordinates, "right")
 
     def learned_at(self, coordinates: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Which of these places hold parameters."""
-        learned = np.array([slot.kind == "parameter" for slot, _ in self.averaged])
-        return np.asarray(learned[self.tensors_at(coordinates)])
+        return np.asarray(self.groups[self.tensors_at(coordinates)] == PARAMETERS)
 
     @cached_property
     def layers(self) -> int:

@@ -2,7 +2,7 @@
 
 import logging
 
-from fedwarden.client.protocol.store import ClientStore, matches_name
+from fedwarden.client.protocol.store import ClientStore, matches_name, model_name
 from fedwarden.common.errors import PeerError
 from fedwarden.common.ledger.history import History
 from fedwarden.common.limits import PARCEL_BYTES, max_parcels
@@ -24,7 +24,7 @@ class CatchUp:
         """The most urgent item that this client lacks, or "" if there is none."""
         items = self._store.shared
         if self._history.ended:
-            items = [item for item in items if item.startswith("model-")][:1]
+            items = [model_name(self._history.model.digest)] if self._history.start else []
         return next((item for item in items if item not in self._store.blobs), "")
 
     def ask(self) -> Effects:
@@ -35,7 +35,8 @@ class CatchUp:
             yield SendUp(wire.Up(parent=self._history.head, want=wire.Want(item=request[1])))
 
     def serve(self, want: wire.Want) -> Effects:
-        member = self._history.charter.roster.get(want.member)
+        convicted = self._history.members.is_convicted(want.member)
+        member = None if convicted else self._history.charter.roster.get(want.member)
         parcel = wire.Parcel(item=want.item, member=want.member)
         # This client's own update and triggers are blobs too, and are never given out.
         if not member or want.item not in self._store.shared or want.item not in self._store.blobs:

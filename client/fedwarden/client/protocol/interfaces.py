@@ -53,6 +53,11 @@ class Learner(Protocol):
         triggers: Sequence[Trigger],
     ) -> NDArray[np.float32]: ...
 
+    def direction(
+        self, model: Checkpoint, accused: Sequence[int], triggers: Sequence[Trigger]
+    ) -> NDArray[np.float32]:
+        """A change of unit length that would strengthen the backdoor on the `accused` labels."""
+
     def quality(self, model: Checkpoint) -> Quality: ...
 
     def scan(self, before: Checkpoint, after: Checkpoint) -> Finding: ...

@@ -48,6 +48,10 @@ class Client:
         """The run has ended, and this client holds its last model."""
         return self.history.ended and not self._catch_up.missing
 
+    @property
+    def convicted(self) -> bool:
+        return self.history.members.is_convicted(self.identity.name)
+
     def recover(self) -> Effects:
         """Drop stored models and secrets that are damaged, so that they are fetched again."""
         blobs = self._store.blobs
@@ -74,7 +78,7 @@ class Client:
 
     def advance(self) -> Effects:
         """Do all the work that the messages so far allow."""
-        if self._inbox.opened or self.history.ended:
+        if (self._inbox.opened or self.history.ended) and not self.convicted:
             yield from self._catch_up.ask()
         yield from self._run_script()
 
@@ -104,8 +108,15 @@ class Client:
                 pass
             case "proposal" if current:
                 yield from self._endorse(message.proposal)
-            case _ if current:
+            case _ if current or self._under_inspection(message):
                 self._inbox.put(message)
+
+    def _under_inspection(self, message: wire.Down) -> bool:
+        """Whether it is a piece of an upload that was made one step before this inspection."""
+        sums = self.history.sums
+        return bool(
+            sums.inspection and message.HasField("piece") and message.parent == sums.open.digest
+        )
 
     def _endorse(self, proposal: bytes) -> Effects:
         # This client need not have done the step itself: any majority has an honest report in it.
@@ -113,7 +124,8 @@ class Client:
         digest = hashlib.sha256(proposal).digest()
         yield from self._inbox.commit("proposal", digest)
         self._inbox.decided = True
-        yield from self._inbox.sign_and_send("endorsement", pb.Endorsement(entry=digest))
+        if self.identity.name in self.history.members.active:
+            yield from self._inbox.sign_and_send("endorsement", pb.Endorsement(entry=digest))
 
     def _certificate(self, certificate: pb.Certificate) -> Effects:
         history, height = self.history, parse(pb.Entry, certificate.entry).height
@@ -124,10 +136,10 @@ class Client:
         # Whatever has arrived may still yield the step's model, which saves fetching it.
         self._inbox.decided = True
         yield from self._run_script()
-        step = history.step
+        step = history.purpose
         entry = self.chain.append(certificate)
         yield Append(height, self.chain.certificates[-1])
-        yield Log(wording.describe(entry, step, history))
+        yield from (Log(*line) for line in wording.log_lines(entry, step, history))
         if (
             entry.HasField("start")
             and self._inbox.opened

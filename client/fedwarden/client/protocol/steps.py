@@ -1,4 +1,4 @@
-"""A client's way through the phases of one step, and its handlers for those outside a round."""
+"""A client's way through the phases of one step, and its handlers for those outside a sum."""
 
 import logging
 import secrets
@@ -6,12 +6,13 @@ from functools import partial
 
 from fedwarden.client.defence.findings import Finding
 from fedwarden.client.model.checkpoint import Checkpoint
+from fedwarden.client.protocol import declaring, screening
 from fedwarden.client.protocol.inbox import AbandonedError, Handler, Script, StepInbox
+from fedwarden.client.protocol.inspecting import Inspecting
 from fedwarden.client.protocol.interfaces import Reference
-from fedwarden.client.protocol.round import Round
 from fedwarden.client.protocol.store import commitment, finding_name, secret_name
+from fedwarden.client.protocol.summing import Summing
 from fedwarden.common.errors import PeerError
-from fedwarden.common.ledger import statements
 from fedwarden.common.ledger.steps import Step
 from fedwarden.common.limits import MAX_LISTED_LABELS, MAX_LISTED_SPLICES, MAX_REASON_LENGTH
 from fedwarden.common.membership.identity import seal
@@ -29,6 +30,8 @@ LAST_LOSS_RISE = 1.1  # An alarming last round is dropped if it multiplies the l
 def run(inbox: StepInbox) -> Script[None]:
     """This client's part in the next step. It can be started again from the top."""
     yield from inbox.until(lambda: inbox.opened)
+    if inbox.identity.name not in inbox.history.members.active:
+        return
     if not inbox.decided:
         inbox.learner.follow(inbox.history.charter, inbox.history.height)
     handlers: dict[Phase, Handler] = {
@@ -38,7 +41,11 @@ def run(inbox: StepInbox) -> Script[None]:
         phases.AUDIT: partial(_audit, inbox),
         phases.REMEDY: partial(_remedy, inbox),
         phases.CONFIRM: partial(_audit, inbox),
-        **Round(inbox).handlers,
+        phases.TRAIN: partial(declaring.train, inbox),
+        phases.TRAIN_AND_SHOW: partial(declaring.train, inbox),
+        phases.SCREEN: partial(screening.vote, inbox),
+        **Summing(inbox).handlers,
+        **Inspecting(inbox).handlers,
     }
     for phase in phases.plan(inbox.history):
         try:
@@ -58,7 +65,8 @@ def _deal_purpose(inbox: StepInbox) -> bytes:
 def _deal(inbox: StepInbox) -> Script[None]:
     if inbox.identity.name == inbox.history.dealer and not inbox.decided:
         secret, members = secrets.token_bytes(SECRET_BYTES), inbox.history.charter.members
-        copies = [seal(secret, member, _deal_purpose(inbox)) for member in members]
+        purpose, active = _deal_purpose(inbox), inbox.history.members.active
+        copies = [seal(secret, m, purpose) if m.name in active else b"" for m in members]
         deal = pb.Deal(commitment=commitment(secret), copies=copies)
         yield from inbox.sign_and_send("deal", deal)
 
@@ -66,9 +74,7 @@ def _deal(inbox: StepInbox) -> Script[None]:
 def _open_deal(inbox: StepInbox) -> Script[None]:
     history, identity = inbox.history, inbox.identity
     # Unsigned, a deal could be the coordinator's own.
-    dealt = statements.verify((yield from inbox.message("deal")).deal, history)
-    if (dealt.signer, dealt.kind) != (history.dealer, "deal"):
-        raise PeerError(f"a deal that {history.dealer} did not make")
+    (dealt,) = yield from inbox.bundle("deal", [history.dealer])
     copy_for = dict(zip(history.charter.roster, dealt.says.deal.copies, strict=False))
     try:
         secret = identity.unseal(copy_for.get(identity.name, b""), _deal_purpose(inbox))
@@ -93,7 +99,7 @@ def _start(inbox: StepInbox) -> Script[None]:
         tensors=len(layout.sizes),
         layers=layout.layers,
     )
-    yield from inbox.sign_and_send("start", start)
+    yield from inbox.sign_and_send("start", start, samples=inbox.learner.samples)
 
 
 def _references(inbox: StepInbox, newest: int | None = None) -> list[Reference]:

@@ -7,6 +7,7 @@ from fedwarden.client.model.checkpoint import BadCheckpointError, Checkpoint
 from fedwarden.common.errors import StorageError
 from fedwarden.common.ledger.history import History
 from fedwarden.common.ledger.incidents import Incident
+from fedwarden.common.ledger.steps import Step
 from fedwarden.common.protocol.effects import Delete, Effects, Write
 from fedwarden.common.secure_sum.keystream import derive
 from fedwarden.common.storage.blobs import step_item
@@ -25,6 +26,15 @@ def model_name(digest: bytes) -> str:
 
 def secret_name(key: bytes) -> str:
     return f"secret-{key.hex()}"
+
+
+def update_name(work: str) -> str:
+    return f"update-{work}"
+
+
+def seed_name(height: int) -> str:
+    """Of the secret behind the mask keys that this client declared at a height of the ledger."""
+    return f"seed-{height}"
 
 
 def finding_name(height: int) -> str:
@@ -81,9 +91,9 @@ class ClientStore:
         secret = [secret_name(self._history.key)] if self._history.key else []
         return secret + [model_name(digest) for digest in self._history.needed]
 
-    def step_item(self, what: str) -> str:
+    def step_item(self, *parts: object) -> str:
         """The name of something that lasts for the present step only."""
-        return step_item(self._history.height, what)
+        return step_item(self._history.height, *parts)
 
     def finding(self, height: int) -> Finding | None:
         """This client's audit at a ledger height, if it recovered a trigger."""
@@ -100,10 +110,20 @@ class ClientStore:
         """Delete whatever the ledger no longer needs, such as this client's past updates."""
         evidence = [incident.suspect for incident in self._upheld[-1:]]
         models = (model_name(m.digest) for m in [*evidence, *self._history.lineage.set_aside])
-        wanted = {*self.shared, *models, self.spoiled}
+        wanted = {*self.shared, *models, self.spoiled, *self._working_data}
         for name in list(self.blobs):
             if name not in wanted and not name.startswith(("finding-", self.step_item(""))):
                 yield Delete(name)
+
+    @property
+    def _working_data(self) -> list[str]:
+        """The updates that may yet be summed or looked into, and the open cohort's keys."""
+        history, sums = self._history, self._history.sums
+        if not history.start or history.step is Step.FINISHED:
+            return []
+        cohorts = filter(None, (sums.cohort, sums.last_round))
+        updates = map(update_name, (history.work, *(cohort.work for cohort in cohorts)))
+        return [*updates, *([seed_name(sums.cohort.height)] if sums.cohort else [])]
 
     @property
     def _upheld(self) -> list[Incident]:

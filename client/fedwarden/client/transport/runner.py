@@ -120,6 +120,11 @@ class _Sessions:
             for message in link.receive():
                 self._heard()
                 perform(client.receive(message))
+                if client.convicted:
+                    raise HaltedError(
+                        "an inspection has convicted this site, so the run goes on without it. If "
+                        "its software or host was at fault, the admin can admit it with new keys."
+                    )
                 if client.dismissed:
                     return
             perform(client.advance())
@@ -134,10 +139,11 @@ class _Sessions:
         """Show a notice. It is the coordinator's word alone, so only known names are repeated."""
         self._heard()
         notice.phase = "".join(filter(str.isalpha, notice.phase[:20]))
-        notice.members[:] = [name for name in self._charter.roster if name in notice.members]
+        notice.members[:] = [n for n in (*self._charter.roster, "admin") if n in notice.members]
+        notice.hung[:] = [name for name in self._charter.roster if name in notice.hung]
         self._monitor.waiting(notice)
         if notice.notable:
-            log.info("%s", wording.awaited(notice))
+            log.info("%s", wording.awaited(notice, self._client.history))
         elif notice.phase == "admission" and not self._told_of_admission:
             self._told_of_admission = True
             log.info("waiting for the members to certify the charter that admits this client")

@@ -19,6 +19,7 @@ from fedwarden.common.config.settings import (
     Table,
     Training,
 )
+from fedwarden.common.limits import MAX_SAMPLES
 
 MAX_MEMBERS = 127  # The secure sum has room for this many members' noise and rounding.
 RESERVED_NAMES = ("admin", "coordinator", "federation.toml", "bulletin.toml")
@@ -88,6 +89,8 @@ class Charter(Table):
     screening: Screening = Screening()
     images: Images = Images()
     deadlines: Deadlines = Deadlines()
+    excused: tuple[Name, ...] = ()
+    vouched: dict[Name, Annotated[int, Field(ge=1, le=MAX_SAMPLES)]] = Field(default_factory=dict)
     members: tuple[Member, ...]
 
     @model_validator(mode="after")
@@ -101,10 +104,13 @@ class Charter(Table):
                 raise ValueError(
                     f"two clients have the {field} {repeated[0]!r}; each needs its own"
                 )
+        if strangers := {*self.excused, *self.vouched} - self.roster.keys():
+            raise ValueError(f"{min(strangers)!r} is not on the roster: {', '.join(self.roster)}")
+        size -= len(set(self.excused))
         if not run.min_cohort <= (run.cohort or size) <= size:
             raise ValueError(
                 f"a cohort of {run.cohort or size} must lie between run.min_cohort "
-                f"({run.min_cohort}) and the number of clients ({size})"
+                f"({run.min_cohort}) and the number of clients who take part ({size})"
             )
         screening = self.screening
         if screening.when == "after_backdoor" and (
@@ -123,16 +129,16 @@ class Charter(Table):
         before, after = (
             dict(_flat(c.model_dump(exclude={"version", "members"}))) for c in (old, self)
         )
-        return changes + [f"{key} = {after[key]}" for key in after if after[key] != before[key]]
+        changes += [f"{key} is unset" for key in before if key not in after]
+        return changes + [f"{key} = {after[key]}" for key in after if after[key] != before.get(key)]
+
+    def staying(self, old: "Charter") -> set[str]:
+        """Those of the `old` roster who take part under this charter, with the same keys."""
+        return {m.name for m in self.members if m in old.members and m.name not in self.excused}
 
     @cached_property
     def roster(self) -> dict[str, Member]:
         return {member.name: member for member in self.members}
-
-    @property
-    def quorum(self) -> int:
-        """A majority of the whole roster, however many are present."""
-        return len(self.members) // 2 + 1
 
 
 def _flat(tables: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -140,4 +146,4 @@ def _flat(tables: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{key}.")
         else:
-            yield prefix + key, value
+            yield prefix + key, list(value) if isinstance(value, tuple) else value

@@ -19,6 +19,8 @@ class Policy:
         unlearns: Clients train against the triggers that they recover, and a repair may be a round
             of such training.
         drops_worse_last_round: A last round that raises both an alarm and the loss is rejected.
+        bounds: Each update has a bound, and an alarm stands unless the declarations explain it.
+        attributes: After a backdoor, the members' updates are measured to rank the suspects.
     """
 
     checks: bool = True
@@ -26,10 +28,18 @@ class Policy:
     alarm_needs_majority: bool = False
     unlearns: bool = False
     drops_worse_last_round: bool = False
+    bounds: bool = False
+    attributes: bool = False
 
 
 POLICIES = {
-    "default": Policy(scheduled_audits=True, unlearns=True, drops_worse_last_round=True),
+    "default": Policy(
+        scheduled_audits=True,
+        unlearns=True,
+        drops_worse_last_round=True,
+        bounds=True,
+        attributes=True,
+    ),
     "paper": Policy(alarm_needs_majority=True),
     "off": Policy(checks=False),
 }

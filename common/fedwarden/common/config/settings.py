@@ -36,11 +36,18 @@ class Run(Table):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     cohort: Annotated[int, Field(ge=0)] = 0  # 0 invites everyone
     min_cohort: Annotated[int, Field(ge=3)] = 3
-    max_weight: Count = 1_000_000
+    absences: Literal["wait", "skip"] = "wait"
+    dishonest: Annotated[int, Field(ge=-1)] = -1  # -1 allows for any minority
+    claim_ratio: Annotated[float, Field(ge=0)] = 4.0  # 0 vouches for every claim
+    max_weight: Annotated[int, Field(ge=0)] = 0  # 0 sets no limit
     max_failures: Count = 8
     server_rate: Positive = 1.0
     server_momentum: Momentum = 0.0
     weights: Annotated[str, Field(pattern="^([0-9a-f]{64})?$")] = ""  # A file's SHA-256.
+
+    @property
+    def waits(self) -> bool:
+        return self.absences == "wait"
 
 
 class Training(Table):

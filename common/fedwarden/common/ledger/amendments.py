@@ -18,7 +18,7 @@ def digest(signed: pb.SignedCharter) -> bytes:
 
 
 def sign(charter: Charter, admin: Ed25519PrivateKey) -> pb.SignedCharter:
-    """Sign every setting, defaults included, so that a later release cannot change its meaning."""
+    """Sign every setting, defaults included, so that a later release cannot change one."""
     signed = pb.SignedCharter(charter=charter.model_dump_json())
     signed.signature = admin.sign(digest(signed))
     return signed

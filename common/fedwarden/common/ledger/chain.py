@@ -1,18 +1,18 @@
 """A verified ledger: certificates that chain back to the charter."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Set
 
 from fedwarden.common.config.charter import Charter
 from fedwarden.common.errors import HaltedError, PeerError, StorageError
-from fedwarden.common.ledger import amendments, rules, summary
+from fedwarden.common.ledger import amendments, decisions, rules, summary
 from fedwarden.common.ledger.history import History
 from fedwarden.common.ledger.statements import parse, verify_all
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
 
 class Chain:
-    """Admits only entries that follow the head and that a majority of the roster endorsed."""
+    """Admits only entries that follow the head and that a quorum endorsed."""
 
     def __init__(
         self, charter: Charter, charter_digest: bytes, stored: Iterable[bytes] = ()
@@ -81,16 +81,42 @@ def _endorsers(certificate: pb.Certificate, history: History) -> set[str]:
     rules.following(history.rules, entry.format)
     if (entry.height, entry.parent) != (history.height, history.head):
         raise PeerError("an entry does not follow the one before it")
-    if entry.HasField("amendment"):  # No majority can change the charter without the admin.
+    if entry.HasField("amendment"):  # No quorum can change the charter without the admin.
         amendments.successor(entry.amendment, history.charter)
     elif history.ended:
         raise PeerError("an entry follows the end of the run")
+    if entry.HasField("findings"):  # A conviction lowers its own quorum, so it must be proved here.
+        decisions.check(history, certificate.entry)
     digest = hashlib.sha256(certificate.entry).digest()
     endorsements = verify_all(certificate.endorsements, history)
     if any(statement.says.endorsement.entry != digest for statement in endorsements):
         raise PeerError("an entry is not the one that was endorsed")
-    if len(endorsements) < history.charter.quorum:
-        raise PeerError(
-            f"an entry has {len(endorsements)} of {history.charter.quorum} endorsements"
-        )
-    return {statement.signer for statement in endorsements}
+    names = {statement.signer for statement in endorsements}
+    if lacking := shortfall(history, entry, names, certificate.charters):
+        raise PeerError(f"an entry has {len(names)} of {len(names) + lacking} endorsements")
+    return names
+
+
+def shortfall(
+    history: History,
+    entry: pb.Entry,
+    endorsers: Set[str],
+    charters: Sequence[pb.SignedCharter] = (),
+) -> int:
+    """How many more endorsements would certify `entry`.
+
+    Args:
+        charters: The admin's next charters. If members who are gone leave no quorum, all who stay
+            under the last of these can certify without them.
+    """
+    members, convicting = history.members, entry.findings.convicted
+    if rules.following(history.rules, entry.format).majority_certifies:
+        return max(0, members.majority - len(endorsers))
+    lacking = max(0, members.quorum(convicting) - len(endorsers - set(convicting)))
+    if not charters:
+        return lacking
+    newest = history.charter
+    for signed in charters:
+        newest = amendments.successor(signed, newest)
+    staying = newest.staying(history.charter).intersection(members.active)
+    return min(lacking, len(staying - endorsers)) if len(staying) >= members.majority else lacking

@@ -1,79 +1,110 @@
-"""A cohort: the signed ready messages of those whose updates are summed."""
+"""A cohort: the members whose updates are summed, and all that its ledger entry fixes."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-
-from fedwarden.common.errors import PeerError
-from fedwarden.common.ledger.history import History
-from fedwarden.common.ledger.statements import Verified
-from fedwarden.common.limits import MAX_SAMPLES
-from fedwarden.common.secure_sum.masks import agree
+from fedwarden.common.ledger.bounds import PARAMETERS, Pair
+from fedwarden.common.ledger.steps import Step
+from fedwarden.common.secure_sum import declared
+from fedwarden.proto.v1 import ledger_pb2 as pb
 
 
 def nonce_hash(nonce: bytes) -> bytes:
     return hashlib.sha256(b"fedwarden nonce\0" + nonce).digest()
 
 
-def check_ready(statement: Verified, history: History) -> None:
-    """Refuse a ready message that may not be part of this attempt's cohort."""
-    if statement.kind != "ready" or statement.signer not in history.invited:
-        raise PeerError(f"{statement.signer} is not invited to this round")
-    if not 1 <= statement.says.ready.samples <= MAX_SAMPLES:
-        raise PeerError(f"{statement.signer} claims {statement.says.ready.samples} samples")
+def declarations_digest(statements: Iterable[pb.Signed]) -> bytes:
+    """What a vote on a set of declarations names."""
+    hashes = sorted(hashlib.sha256(signed.body).digest() for signed in statements)
+    return hashlib.sha256(b"fedwarden declarations\0" + b"".join(hashes)).digest()
 
 
-def check_mask_key(statement: Verified) -> None:
-    """Refuse a key that would make the rest of the cohort give up the attempt."""
-    agree(X25519PrivateKey.generate(), statement.says.ready.mask_key)
+def declared_norms(declaration: pb.Declaration) -> Pair:
+    return tuple(map(declared.norm_of, declaration.norms))
 
 
+@dataclass(frozen=True)
 class Cohort:
-    """A cohort that the charter allows.
+    """One attempt at a sum.
 
-    Raises:
-        PeerError: It is too small, or has a member who was not invited.
+    Attributes:
+        purpose: The step in which its members declared.
+        height, digest: Of its ledger entry. The digest covers every key and norm in it.
+        work: Names the updates, which members store so that a repeat sums the same ones.
+        subject: The digest of the model that they start from.
+        signed: Uploads are signed and every client adds them itself, so that they can be inspected.
+        screened: A sample of each update is opened once the sum is fixed.
+        invited: Those who were asked to declare. In a signed sum each has a mask key for each.
+        left_out: Those who declared, and whom the screening rule did not keep.
+        declarations, samples, bounds: By member, in the roster's order.
+        typical: The norm of an update of each member's weight, going by the other declarations.
     """
 
-    def __init__(self, ready: Iterable[Verified], history: History) -> None:
-        self.ready = sorted(ready, key=lambda statement: statement.signer)
-        self._charter, run = history.charter, history.charter.run
-        for statement in self.ready:
-            check_ready(statement, history)
-        # A smaller cohort would show its members each other's updates.
-        if len(self.ready) < run.min_cohort:
-            raise PeerError(f"a cohort of {len(self.ready)} is below the minimum, {run.min_cohort}")
-        self.members = tuple(statement.signer for statement in self.ready)
-        self.mask_keys = {s.signer: s.says.ready.mask_key for s in self.ready}
-        # The ready messages name the round and attempt, so this digest is unique to them.
-        hashes = (hashlib.sha256(statement.signed.body).digest() for statement in self.ready)
-        self.digest = hashlib.sha256(b"".join(hashes)).digest()
-        samples = {s.signer: min(s.says.ready.samples, run.max_weight) for s in self.ready}
-        self.weights = {name: count / sum(samples.values()) for name, count in samples.items()}
+    purpose: Step
+    height: int
+    digest: bytes
+    work: str
+    subject: bytes
+    signed: bool
+    screened: bool
+    invited: tuple[str, ...]
+    left_out: tuple[str, ...]
+    declarations: Mapping[str, pb.Declaration]
+    samples: Mapping[str, int]
+    bounds: Mapping[str, Pair]
+    typical: Mapping[str, float]
 
-    def nonces(self, reveals: Iterable[Verified]) -> dict[str, bytes]:
-        """The revealed nonces that are the ones their members committed to."""
-        hashes = {statement.signer: statement.says.ready.nonce_hash for statement in self.ready}
-        revealed = {statement.signer: statement.says.reveal.nonce for statement in reveals}
-        return {n: nonce for n, nonce in revealed.items() if nonce_hash(nonce) == hashes.get(n)}
+    @cached_property
+    def members(self) -> tuple[str, ...]:
+        return tuple(self.declarations)
 
-    def draw(self, reveals: Iterable[Verified], chunks: int) -> int:
-        """The chunk to sample. One honest member's nonce makes it unpredictable."""
-        nonces = self.nonces(reveals)
-        if lacking := [name for name in self.members if name not in nonces]:
-            raise PeerError(f"the draw lacks the committed nonce of {', '.join(lacking)}")
-        parts = (
-            hashlib.sha256(b"fedwarden draw\0" + nonces[name]).digest() for name in self.members
-        )
-        return int.from_bytes(hashlib.sha256(b"".join(parts)).digest()) % chunks
+    @cached_property
+    def weights(self) -> dict[str, float]:
+        """Each member's share of the average."""
+        total = sum(self.samples[name] for name in self.members)
+        return {name: self.samples[name] / total for name in self.members}
 
-    def kept(self, statements: Iterable[Verified]) -> tuple[str, ...]:
-        """The kept set that a majority of the roster signed; empty if there is none."""
-        votes = Counter(
-            tuple(s.says.kept.places) for s in statements if s.says.kept.cohort == self.digest
-        )
-        places = next((p for p, count in votes.items() if count >= self._charter.quorum), ())
-        kept = tuple(name for place, name in enumerate(self.members) if place in places)
-        return kept if len(kept) >= self._charter.run.min_cohort else ()
+    def norms(self, member: str) -> Pair:
+        """The most that a member may contribute, before its weight: as declared, or its bound."""
+        return tuple(map(min, declared_norms(self.declarations[member]), self.bounds[member]))
+
+    def shrink(self, member: str) -> Pair:
+        """What a member multiplies its update by, to bring it within its bound."""
+        pairs = zip(self.norms(member), declared_norms(self.declarations[member]), strict=True)
+        return tuple(allowed / norm if allowed < norm else 1.0 for allowed, norm in pairs)
+
+    def limit(self, group: int) -> float:
+        """The largest norm that the sum can have: beta, in docs/protocol.md."""
+        return math.fsum(self.weights[name] * self.norms(name)[group] for name in self.members)
+
+    def coherence(self, norm: float) -> float:
+        """The norm of the parameters' sum, over what updates of the usual length could give."""
+        most = math.fsum(self._typical_parts)
+        return norm / most if most else 0
+
+    @property
+    def chance_coherence(self) -> float:
+        """That of updates at right angles to each other. One dominant site brings it close to 1."""
+        return self.coherence(math.sqrt(math.fsum(part * part for part in self._typical_parts)))
+
+    def stride(self, member: str) -> float:
+        """How many times the typical norm a member has declared."""
+        declared_norm = declared_norms(self.declarations[member])[PARAMETERS]
+        return declared_norm / (self.typical[member] or math.inf)
+
+    def mask_key(self, owner: str, peer: str) -> bytes:
+        keys = self.declarations[owner].mask_keys
+        return keys[self.invited.index(peer) if self.signed else 0]
+
+    def peers(self, member: str) -> list[str]:
+        return [name for name in self.members if name != member]
+
+    @property
+    def _typical_parts(self) -> list[float]:
+        return [
+            self.weights[name] * min(self.typical[name], self.norms(name)[PARAMETERS])
+            for name in self.members
+        ]

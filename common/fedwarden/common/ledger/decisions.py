@@ -1,28 +1,27 @@
 """The one entry that a set of signed reports justifies.
 
 The coordinator proposes what `justify` returns, and each client recomputes it before endorsing.
-Majorities are of the whole roster, so silence is never clean and a minority decides nothing.
+Majorities are of all the active members, so silence is never clean and a minority decides nothing.
 """
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from fedwarden.common.errors import PeerError
-from fedwarden.common.ledger import amendments, rules
-from fedwarden.common.ledger.cohort import Cohort
+from fedwarden.common.ledger import amendments, declarations, rules
 from fedwarden.common.ledger.history import History
 from fedwarden.common.ledger.incidents import MAX_UNLEARNINGS
 from fedwarden.common.ledger.retention import RECENT_MODELS
-from fedwarden.common.ledger.rules import Rules
 from fedwarden.common.ledger.statements import Verified, parse, verify_all
-from fedwarden.common.ledger.steps import Step
+from fedwarden.common.ledger.steps import DECLARING, TRAINING, Step
 from fedwarden.common.ledger.tallies import OBJECTIONS
-from fedwarden.common.protocol import phases
+from fedwarden.common.ledger.votes import Count, UndecidedError
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
-Value = TypeVar("Value", bound=Hashable)
+Evidence = Sequence[Verified]
+Outcome = tuple[dict[str, Any], bool]  # An entry's outcome, empty for a void one, and `settled`.
 
 
 @dataclass(frozen=True)
@@ -33,86 +32,59 @@ class Decision:
     settled: bool
 
 
-def justify(
-    history: History, evidence: Sequence[Verified], under: Rules = rules.CURRENT
-) -> Decision | None:
+def justify(history: History, evidence: Evidence) -> Decision | None:
     """What the evidence decides; None while it takes more reports to decide anything."""
-    step, kind = history.step, phases.report_kind(history)
-    reports = [statement.says for statement in evidence if statement.kind == kind]
-    if len(reports) < history.charter.quorum:
+    try:
+        outcome, settled = _DECIDERS[history.step](history, evidence)
+    except UndecidedError:
         return None
-    if step is Step.KEY:
-        outcome, settled = _key(history, reports)
-    elif step is Step.START:
-        outcome, settled = _start(history, reports)
-    elif step is Step.REMEDY:
-        outcome, settled = {"remedy": _remedy(history, reports)}, False
-    elif step in (Step.AUDIT, Step.CONFIRM):
-        audit, settled = _audit(history, [report.audit for report in reports], under)
-        if audit is None:
-            return None
-        outcome = {"audit": audit}
-    else:
-        outcome, settled = _round(history, evidence)
     if not outcome:
-        return Decision(void(history, evidence, (), under), settled=False)
-    return Decision(_entry(history, evidence, under, **outcome), settled)
+        return Decision(void(history, evidence, ()), settled=False)
+    return Decision(_entry(history, evidence, **outcome), settled)
 
 
-def void(
-    history: History,
-    evidence: Sequence[Verified],
-    absent: Collection[str],
-    under: Rules = rules.CURRENT,
-) -> pb.Entry:
-    """An entry that gives up this attempt, blaming the cohort if most could not read its sum."""
-    cohort = sorted(s.signer for s in evidence if s.kind == "ready")
-    unreadable = _unreadable(evidence)
-    # Among a whole cohort's votes, a lone liar cannot turn suspicion on the others.
-    spoiled = bool(cohort) and 2 * len(unreadable.intersection(cohort)) > len(cohort)
-    outcome = pb.Void(
-        absent=[] if spoiled else [name for name in history.charter.roster if name in absent],
-        suspected=cohort if spoiled else [],
-        rekey=bool(unreadable),
-    )
-    return _entry(history, evidence, under, void=outcome)
+def void(history: History, evidence: Evidence, absent: Collection[str]) -> pb.Entry:
+    """An entry that gives up this attempt. It holds nothing against anyone."""
+    spoiled = _unreadable(history, evidence)
+    names = [] if spoiled else [name for name in history.members.active if name in absent]
+    return _entry(history, evidence, void=pb.Void(absent=names, spoiled=spoiled, rekey=spoiled))
 
 
-def amend(history: History, signed: pb.SignedCharter, under: Rules = rules.CURRENT) -> pb.Entry:
+def may_void(history: History) -> bool:
+    """Whether the next step may be given up. That changes no model, and a repeat shows nothing new.
+
+    An audit is never given up: asking again until the votes suit would forge a decision. Nor is the
+    inspection of a sum that failed, or a cheat could slip away.
+    """
+    if history.step is Step.INSPECT:
+        return history.purpose not in TRAINING
+    return history.step in (Step.KEY, Step.SUM, *DECLARING)
+
+
+def amend(history: History, signed: pb.SignedCharter) -> pb.Entry:
     """An entry that puts the admin's next charter in force. It may take any step's place."""
     amendments.successor(signed, history.charter)
-    return _entry(history, [], under, amendment=signed)
+    return _entry(history, [], amendment=signed)
 
 
 def check(history: History, serialised: bytes) -> None:
     """Refuse a proposed entry unless its own evidence justifies it."""
     entry = parse(pb.Entry, serialised)
-    under = rules.following(history.rules, entry.format)
-    if entry.HasField("amendment") or history.ended:
-        if entry != amend(history, entry.amendment, under):
+    if entry.HasField("amendment") or history.step not in _DECIDERS:
+        if entry != amend(history, entry.amendment):
             raise PeerError("the proposed entry holds more than the new charter")
         return
     evidence = verify_all(entry.evidence, history)
-    # An entry that was proposed before an upgrade may still be certified, since some members have
-    # endorsed it and can endorse no other. The coordinator cannot choose old rules for a new one.
-    if under is not rules.CURRENT and any(s.says.rules > under.version for s in evidence):
-        raise PeerError("the proposed entry names older rules than its reports were signed under")
-    decision = justify(history, evidence, under)
-    allowed = [decision.entry] if decision else []
-    # Giving up changes no model, and the coordinator could stall anyway. An audit, though, is
-    # never given up: asking again until the votes suit would be a way to forge a decision.
-    if history.step in (Step.KEY, Step.ROUND, Step.UNLEARN):
-        allowed.append(void(history, evidence, entry.void.absent, under))
-    if entry not in allowed:
+    if may_void(history) and entry == void(history, evidence, entry.void.absent):
+        return
+    if not (decision := justify(history, evidence)) or entry != decision.entry:
         raise PeerError("the proposed entry is not the one that its reports justify")
 
 
-def _entry(
-    history: History, evidence: Iterable[Verified], under: Rules, **outcome: Any
-) -> pb.Entry:
+def _entry(history: History, evidence: Iterable[Verified], **outcome: Any) -> pb.Entry:
     ordered = sorted(evidence, key=lambda statement: (statement.kind, statement.signer))
     return pb.Entry(
-        format=under.version,
+        format=rules.CURRENT.version,
         height=history.height,
         parent=history.head,
         evidence=[statement.signed for statement in ordered],
@@ -120,109 +92,175 @@ def _entry(
     )
 
 
-def _majority(history: History, votes: Iterable[Value]) -> Value | None:
-    counts = Counter(votes).items()
-    return next((value for value, count in counts if count >= history.charter.quorum), None)
+def _of_kind(evidence: Evidence, kind: str) -> list[Verified]:
+    return [statement for statement in evidence if statement.kind == kind]
 
 
-def _unreadable(evidence: Iterable[Verified]) -> set[str]:
-    return {s.signer for s in evidence if s.says.scan.verdict == pb.UNREADABLE}
+def _reports(history: History, evidence: Evidence, kind: str) -> tuple[list[Any], Count]:
+    reports = [getattr(statement.says, kind) for statement in _of_kind(evidence, kind)]
+    return reports, Count(history, len(reports))
 
 
-def _key(history: History, reports: list[pb.Statement]) -> tuple[dict[str, Any], bool]:
-    commitment = _majority(history, (report.opened.commitment for report in reports))
+def _unreadable(history: History, evidence: Evidence) -> bool:
+    """Whether a member could not read the sum. A signed one is inspected instead."""
+    packed = history.step is Step.SUM and not history.sums.open.signed
+    return packed and any(s.says.scan.verdict == pb.UNREADABLE for s in evidence)
+
+
+def _key(history: History, evidence: Evidence) -> Outcome:
+    reports, count = _reports(history, evidence, "opened")
+    commitment = count.majority(report.commitment for report in reports)
     return {"key": pb.Opened(commitment=commitment)} if commitment else {}, True
 
 
-def _start(history: History, reports: list[pb.Statement]) -> tuple[dict[str, Any], bool]:
-    start = _majority(history, (report.start.SerializeToString() for report in reports))
+def _start(history: History, evidence: Evidence) -> Outcome:
+    reports, count = _reports(history, evidence, "start")
+    for statement in evidence:
+        declarations.check_claim(statement)
+    if count.missing and history.charter.run.waits:  # Each one's claim is weighed against all.
+        raise UndecidedError
+    start = count.majority(report.SerializeToString() for report in reports)
     # Not settled: a client that is still loading its data is worth the wait.
     return {"start": pb.Start.FromString(start)} if start else {}, False
 
 
-def _round(history: History, evidence: Sequence[Verified]) -> tuple[dict[str, Any], bool]:
-    ready = [statement for statement in evidence if statement.kind == "ready"]
-    if not ready:
+def _cohort(history: History, evidence: Evidence) -> Outcome:
+    declared = _of_kind(evidence, "declaration")
+    declarations.check(declared, history)
+    names = {statement.signer for statement in declared}
+    if not declarations.complete(names, history):
+        raise UndecidedError
+    members = [name for name in history.invited if name in names]
+    moving = sum(any(statement.says.declaration.norms) for statement in declared)
+    if history.step is Step.DIRECTION and moving < history.members.smallest_cohort:
+        return {}, True  # A site that cannot examine the label adds zeros, which hide nobody.
+    if history.selects:
+        Count(history, len(votes := _of_kind(evidence, "kept")))
+        members = declarations.kept(declared, votes, history)
+    return {"cohort": pb.CohortOutcome(members=members)} if members else {}, True
+
+
+def _sum(history: History, evidence: Evidence) -> Outcome:
+    scans, count = _reports(history, evidence, "scan")
+    cohort = history.sums.open
+    failed = count.majority(s.inspection.SerializeToString() for s in scans)
+    if failed:
+        return {"inspection": pb.Inspection.FromString(failed)}, True
+    agreed = count.majority((scan.model, scan.coherence) for scan in scans)
+    if not agreed or not agreed[0]:
         return {}, False
-    cohort, quorum = Cohort(ready, history), history.charter.quorum
-    scans = [s.says.scan for s in evidence if s.says.scan.cohort == cohort.digest]
-    model = _majority(history, (scan.model for scan in scans))
-    kept = cohort.kept(evidence) if history.screened else cohort.members
-    if not model or not kept:
-        return {}, False
-    votes = Counter(scan.verdict for scan in scans if scan.model == model)
-    lenient = history.charter.defence.policy.alarm_needs_majority
-    if votes[pb.RUINED] >= quorum:
-        verdict = pb.RUINED
-    elif votes[pb.CLEAN] >= quorum or (lenient and votes.total() - votes[pb.CLEAN] < quorum):
-        verdict = pb.CLEAN
-    else:
-        verdict = pb.ALARM
+    scans = [scan for scan in scans if (scan.model, scan.coherence) == agreed]
+    named = Counter(name for scan in scans for name in set(scan.flagged))
+    if flagged := [name for name in cohort.members if named[name] >= count.needed]:
+        return {"void": pb.Void(flagged=flagged)}, True
+    count.await_if_close(named.elements())
+    verdicts = [scan.verdict for scan in scans]
+    clean = verdicts.count(pb.CLEAN)
+    verdict = count.majority(verdicts)
+    settled = verdict is not None
+    if not settled:
+        count.await_if_close(verdicts)
+    if verdict not in (pb.CLEAN, pb.RUINED):
+        lenient = history.charter.defence.policy.alarm_needs_majority
+        verdict = pb.CLEAN if lenient and len(verdicts) - clean < count.needed else pb.ALARM
     outcome = pb.RoundOutcome(
-        cohort=cohort.members,
-        model=model,
+        cohort=[n for n in history.charter.roster if n in (*cohort.members, *cohort.left_out)],
+        left_out=cohort.left_out,
+        model=agreed[0],
+        coherence=agreed[1],
         verdict=verdict,
-        rekey=bool(_unreadable(evidence)),
-        left_out=[name for name in cohort.members if name not in kept],
+        rekey=_unreadable(history, evidence),
     )
-    return {"round": outcome}, votes[verdict] >= quorum
+    return {"round": outcome}, settled
 
 
-def _audit(history: History, reports: list[pb.Audit], under: Rules) -> tuple[pb.Audit | None, bool]:
+def _findings(history: History, evidence: Evidence) -> Outcome:
+    """Findings are worked out, not judged, so it is enough that one honest member signed them."""
+    counts = Counter(s.says.findings.SerializeToString() for s in _of_kind(evidence, "findings"))
+    agreed = [found for found, count in counts.items() if count > history.members.dishonest]
+    if not agreed:
+        raise UndecidedError
+    return {"findings": pb.Findings.FromString(agreed[0])}, True
+
+
+def _audit(history: History, evidence: Evidence) -> Outcome:
+    reports, count = _reports(history, evidence, "audit")
     if history.step is Step.AUDIT:
         model = history.subject
     else:  # The digest of a splice is known only from the reports on it.
-        named_model = _majority(history, (report.model for report in reports))
-        model = history.open_incident.unlearned or named_model or b""
+        model = history.open_incident.unlearned or count.majority(r.model for r in reports) or b""
     audits = [report for report in reports if report.model == model]
-    verdict = _majority(history, (audit.verdict for audit in audits))
-    settled, members = verdict is not None, len(history.charter.members)
+    verdict = count.majority(audit.verdict for audit in audits)
+    settled, members = verdict is not None, len(history.members.active)
     against = sum(audit.verdict in OBJECTIONS for audit in audits)
-    if not settled and against >= history.charter.quorum:
-        verdict = pb.RUINED  # A majority rejects it, and differs only on whether it has a trigger.
-    elif not settled and under.keeps_undecided_models:
-        if 2 * against >= members:
+    if not settled:
+        count.await_if_close((report.model, report.verdict) for report in reports)
+        if against >= count.needed:
+            verdict = (
+                pb.RUINED
+            )  # A majority rejects it, and differs only on whether it has a trigger.
+        elif 2 * against >= members:
             verdict = pb.DISPUTED
-        elif not history.incident and 2 * (against + members - len(reports)) >= members:
+        elif not history.incident and 2 * (against + count.missing) >= members:
             # An inconclusive audit would keep this model, so the coordinator must not be able to
             # bring one about by leaving out the reports that reject it.
-            return None, False
+            raise UndecidedError
     agreeing = [audit for audit in audits if audit.verdict == verdict]
     named = Counter(label for audit in agreeing for label in set(audit.labels))
     skipped = Counter(label for audit in agreeing for label in set(audit.unexamined))
-    # A label counts if most of the accusers name it. If none does, those named most often count.
-    enough = min(len(agreeing) // 2 + 1, max(named.values(), default=0))
+    # A label counts if more accusers name it than could be lying. If none is named that often, and
+    # no missing report could change that, those named most often count.
+    vouched, most = history.members.dishonest + 1, max(named.values(), default=0)
+    if verdict == pb.BACKDOOR:
+        count.await_if_close(named.elements())
+        if most < vouched:
+            count.await_if_close(named.elements(), vouched)
+    enough = min(max(vouched, len(agreeing) // 2 + 1), most)
     outcome = pb.Audit(
         model=model,
         verdict=verdict or pb.INCONCLUSIVE,
         labels=sorted((n for n in named if named[n] >= enough), key=lambda n: (-named[n], n)),
         unexamined=sorted(label for label in skipped if 2 * skipped[label] > len(agreeing)),
     )
-    return outcome, settled
+    return {"audit": outcome}, settled
 
 
-def _remedy(history: History, reports: list[pb.Statement]) -> pb.Remedy:
+def _remedy(history: History, evidence: Evidence) -> Outcome:
     """The splice that keeps most training and that a majority accepts."""
+    reports, count = _reports(history, evidence, "cuts")
     incident, bases = history.open_incident, {model.round for model in history.references}
-    accepted = Counter(
-        option for report in reports for option in {(s.base, s.cut) for s in report.cuts.accepted}
-    )
     # After a failed splice, only those that keep less of the suspect's training remain.
     ceiling = min(((s.base, s.cut) for s in incident.failed_splices), default=(incident.round, 0))
-    options = [
+    accepted = Counter(
         (base, cut)
-        for (base, cut), count in accepted.items()
-        if count >= history.charter.quorum and base in bases
-        if cut < history.started.layers and (base, cut) < ceiling
-    ]
+        for report in reports
+        for base, cut in {(splice.base, splice.cut) for splice in report.accepted}
+        if base in bases and cut < history.started.layers and (base, cut) < ceiling
+    )
+    options = [option for option, votes in accepted.items() if votes >= count.needed]
     base, cut = max(options, default=(0, 0))
+    count.await_if_close(o for o in accepted.elements() if o > (base, cut) or not options)
     lost = sum(base < number < incident.round for number in history.lineage.cohorts)
-    costly = sum(report.cuts.costly for report in reports) >= history.charter.quorum
+    costly = [report.costly for report in reports if report.costly and lost >= RECENT_MODELS]
+    count.await_if_close(costly)
     # Attackers take part in unlearning, so a splice is the safer repair wherever it is cheap.
     unlearn = (
         history.charter.defence.policy.unlearns
-        and (base == 0 or (lost >= RECENT_MODELS and costly))
+        and (base == 0 or len(costly) >= count.needed)
         and not incident.splice
         and incident.unlearnings < MAX_UNLEARNINGS
     )
-    return pb.Remedy(splice=pb.Splice(base=base, cut=cut) if options else None, unlearn=unlearn)
+    splice = pb.Splice(base=base, cut=cut) if options else None
+    return {"remedy": pb.Remedy(splice=splice, unlearn=unlearn)}, False
+
+
+_DECIDERS: dict[Step, Callable[[History, Evidence], Outcome]] = {
+    Step.KEY: _key,
+    Step.START: _start,
+    **dict.fromkeys(DECLARING, _cohort),
+    Step.SUM: _sum,
+    Step.INSPECT: _findings,
+    Step.AUDIT: _audit,
+    Step.CONFIRM: _audit,
+    Step.REMEDY: _remedy,
+}

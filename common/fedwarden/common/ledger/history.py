@@ -8,14 +8,19 @@ import hashlib
 from enum import Enum, auto
 
 from fedwarden.common.config.charter import Charter
-from fedwarden.common.ledger import rules
+from fedwarden.common.ledger import forming, rules, tallies
+from fedwarden.common.ledger.cohort import Cohort
 from fedwarden.common.ledger.incidents import Failure, Incident, IncidentLog
+from fedwarden.common.ledger.invitations import Invitations
+from fedwarden.common.ledger.members import Members
 from fedwarden.common.ledger.retention import CertifiedModel, Lineage
-from fedwarden.common.ledger.steps import Step
-from fedwarden.common.ledger.tracing import Tracing
+from fedwarden.common.ledger.steps import DECLARING, TRAINING, Step
+from fedwarden.common.ledger.sums import Sums
+from fedwarden.common.ledger.suspects import Suspects
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
 START_ATTEMPTS = 2  # With each site's model as built, and then with the generator seeded again.
+FLAGGED_ROUNDS = 8  # That a member sits out when its opened sample first fails screening.
 
 
 class Halt(Enum):
@@ -23,6 +28,7 @@ class Halt(Enum):
 
     DIFFERENT_STARTING_MODELS = auto()
     TOO_MANY_FAILURES = auto()
+    TOO_FEW_MEMBERS = auto()
     NO_TRAINED_MODEL = auto()
 
 
@@ -44,8 +50,9 @@ class History:
         self.round = self.attempt = 0
         self.key, self.keys_dealt = b"", 0
         self.start: pb.Start | None = None
-        self.lineage, self.tracing = Lineage(), Tracing(charter)
-        self._log = IncidentLog(self.lineage, self.tracing)
+        self.members, self.suspects = Members(charter), Suspects(charter.roster)
+        self.lineage, self.sums = Lineage(), Sums()
+        self._log, self._invitations = IncidentLog(self.lineage, self.suspects), Invitations()
         self._last_audit = 0
 
     @property
@@ -81,21 +88,29 @@ class History:
     def step(self) -> Step:
         if self.halt:
             return Step.HALTED
-        if self.start and not self.incident and self.all_rounds_done and not self._audit_due:
-            return Step.FINISHED
+        if (due := self._due) is Step.FINISHED:
+            return due
         if not self.key:
             return Step.KEY
-        if not self.start:
-            return Step.START
-        if self.incident:
-            return self.incident.stage
-        return Step.AUDIT if self._audit_due else Step.ROUND
+        if self.members.outsized:
+            return Step.VOUCH
+        if self.sums.cohort:
+            return Step.INSPECT if self.sums.inspection else Step.SUM
+        return due
+
+    @property
+    def purpose(self) -> Step:
+        """The next step or, for a sum and its inspection, the step that its cohort came from."""
+        step = self.step
+        return self.sums.open.purpose if step in (Step.SUM, Step.INSPECT) else step
 
     @property
     def halt(self) -> Halt | None:
         if self.key and not self.start and self.attempt >= START_ATTEMPTS:
             return Halt.DIFFERENT_STARTING_MODELS
-        if self.incident:
+        if len(self.members.active) < self.members.smallest_cohort and self._due in DECLARING:
+            return Halt.TOO_FEW_MEMBERS
+        if self.incident or self.sums.enquiry:
             return None
         if len(self.failures) >= self.charter.run.max_failures:
             return Halt.TOO_MANY_FAILURES
@@ -114,25 +129,57 @@ class History:
 
     @property
     def screened(self) -> bool:
-        """Whether the charter and the ledger let clients see samples of this round's updates."""
+        """Whether the charter and the ledger let clients see samples of the updates of training."""
         screening = self.charter.screening
         due = screening.when == "always" or any(incident.labels for incident in self.incidents)
         return screening.rule != "off" and due
 
     @property
+    def selects(self) -> bool:
+        """Whether the screening rule picks the next cohort. A repeat keeps its members."""
+        return self.screened and self.step in TRAINING and not self.repeated
+
+    @property
+    def signs(self) -> bool:
+        """Whether the next cohort's uploads will be signed."""
+        return self.step is Step.REPEAT or self.sums.signs(self.round)
+
+    @property
+    def repeated(self) -> Cohort | None:
+        """The cohort whose members and updates the next one must have."""
+        enquiry = self.sums.enquiry
+        return enquiry.cohort if enquiry and self._due is Step.REPEAT else self.sums.repeat
+
+    @property
+    def work(self) -> str:
+        """Names the updates of the next cohort. A member trains for each name once."""
+        if self.repeated:
+            return self.repeated.work
+        unlearnings = self.incident.unlearnings if self.incident else 0
+        parts = self._due.value, self.round, unlearnings, self.sums.generation
+        return "-".join(map(str, (*parts, self.subject.hex()[:16])))
+
+    @property
     def dealer(self) -> str:
         """Who deals the next group secret. The turn passes on after each deal and each failure."""
-        members = self.charter.members
-        return members[(self.keys_dealt + self.attempt) % len(members)].name
+        active = self.members.active
+        return active[(self.keys_dealt + self.attempt) % len(active)]
 
     @property
     def invited(self) -> tuple[str, ...]:
-        return self.tracing.invited(self.round + 1, self.attempt)
+        """Who is asked to declare for the next cohort."""
+        if self.repeated:
+            return tuple(name for name in self.repeated.members if name in self.members.active)
+        # Where absent members are awaited, no void entry may change who is sampled.
+        run, attempt = self.charter.run, 0 if self.charter.run.waits else self.attempt
+        return self._invitations.invited(run, self.members, self.round + 1, attempt)
 
     @property
     def subject(self) -> bytes:
         """The digest of the model that the next step starts from or examines."""
-        return (self.incident.suspect if self.incident else self.model).digest
+        if self.incident:
+            return self.incident.suspect.digest
+        return (self.sums.enquiry and self.sums.enquiry.suspect) or self.model.digest
 
     @property
     def references(self) -> list[CertifiedModel]:
@@ -142,14 +189,23 @@ class History:
 
     @property
     def needed(self) -> list[bytes]:
-        """The digest of every model that a client must hold, the most urgent first."""
-        incident = [self.subject, self.incident.unlearned] if self.incident else []
-        digests = [*incident, *(model.digest for model in reversed(self.lineage.models))]
+        """The digest of every model and vector that a client must hold, the most urgent first."""
+        if not self.start:
+            return []
+        sums = self.sums
+        digests = [
+            self.subject,
+            self.incident.unlearned if self.incident else b"",
+            sums.inspection.vector if sums.inspection else b"",
+            sums.enquiry.direction if sums.enquiry else b"",
+            *(model.digest for model in reversed(self.lineage.models)),
+        ]
         return list(dict.fromkeys(filter(None, digests)))
 
     def apply(self, serialised: bytes) -> pb.Entry:
         """Advance by one certified entry, under the rules that it names."""
-        entry, step = pb.Entry.FromString(serialised), self.step
+        entry, step, purpose = pb.Entry.FromString(serialised), self.step, self.purpose
+        digest = hashlib.sha256(serialised).digest()
         self.rules = rules.following(self.rules, entry.format)
         was_open, known = self.incident, len(self.incidents)
         match entry.WhichOneof("outcome"):
@@ -158,8 +214,15 @@ class History:
             case "start":
                 self.start = entry.start
                 self.lineage.adopt(CertifiedModel(0, entry.start.model, audited=True))
+                self.members.claim(tallies.claims(entry))
+            case "cohort":
+                self.sums.cohort = forming.cohort(self, entry, digest)
             case "round":
-                self._end_round(entry.round, step)
+                self._end_sum(entry.round, purpose)
+            case "inspection":
+                self.sums.inspection = entry.inspection
+            case "findings":
+                self._end_inspection(entry.findings)
             case "audit" if step is Step.CONFIRM:
                 self._log.after_confirmation(entry, self.rules)
             case "audit":
@@ -168,14 +231,29 @@ class History:
             case "remedy":
                 self._log.after_remedy(entry.remedy, self.rules)
             case "void":
-                self._void(entry.void, step)
+                self._void(entry.void, purpose)
             case "amendment":
                 self._amend(Charter.model_validate_json(entry.amendment.charter))
         if was_open or len(self.incidents) > known:
             self.incidents[-1].entries.append(self.height)
-        self.attempt = self.attempt + 1 if entry.HasField("void") else 0
-        self.height, self.head = self.height + 1, hashlib.sha256(serialised).digest()
+            self._follow_up(self.incidents[-1])
+        if not entry.HasField("cohort"):
+            self.attempt = self.attempt + 1 if entry.HasField("void") else 0
+        self.height, self.head = self.height + 1, digest
         return entry
+
+    @property
+    def _due(self) -> Step:
+        """What the run has to do next, once it has a group secret and its weights."""
+        if not self.start:
+            return Step.START
+        if self.incident:
+            return self.incident.stage
+        if self.sums.enquiry:
+            return self.sums.enquiry.stage
+        if self._audit_due:
+            return Step.AUDIT
+        return Step.FINISHED if self.all_rounds_done else Step.ROUND
 
     @property
     def _audit_due(self) -> bool:
@@ -190,32 +268,94 @@ class History:
         if set(charter.members) != set(self.charter.members):
             self.key = b""
         self.previous_charter, self.charter = self.charter, charter
-        self.tracing.follow(charter)
+        active = self.members.active
+        self.members.follow(charter)
+        self.suspects.follow(charter.roster)
+        self.sums.start_afresh()
+        if self.members.active != active:
+            self.sums.last_round = None
+        if charter.run.waits:
+            self._invitations.clear()
         self.failures.clear()
         if self.start:  # With another roster or other settings, an audit may reach a majority.
             self.lineage.set_undecided(False)
+        changed = charter.defence != self.previous_charter.defence
+        if self.incident and changed and self.rules.new_defence_restarts_incident:
+            self._log.restart(self.rules, audits=charter.defence.audits)
 
-    def _end_round(self, outcome: pb.RoundOutcome, step: Step) -> None:
+    def _end_sum(self, outcome: pb.RoundOutcome, purpose: Step) -> None:
         if outcome.rekey:
             self.key = b""
-        if step is Step.UNLEARN:
+        cohort = self.sums.close() if self.sums.cohort else None  # Format 1 has no cohort entries.
+        if purpose is Step.UNLEARN:
             self._log.after_unlearning(outcome)
-            return
+        elif purpose is Step.DIRECTION:
+            assert self.sums.enquiry
+            self.sums.enquiry.direction = outcome.model
+        else:
+            self._end_round(outcome, cohort)
+
+    def _end_round(self, outcome: pb.RoundOutcome, cohort: Cohort | None) -> None:
         self.round += 1
+        self.sums.last_round, defence = cohort, self.charter.defence
         summed = tuple(name for name in outcome.cohort if name not in outcome.left_out)
         self.lineage.cohorts[self.round] = summed
+        explained = None
+        if cohort and defence.policy.bounds:
+            explained = not self.sums.outgrown(cohort, outcome.coherence)
+            if explained and outcome.verdict != pb.RUINED:
+                self.sums.accepted(cohort, outcome.coherence)
         model = CertifiedModel(self.round, outcome.model)
-        self._log.after_scan(model, outcome, self.rules, audits=self.charter.defence.audits)
+        self._log.after_scan(model, outcome, explained, self.rules, audits=defence.audits)
 
-    def _void(self, void: pb.Void, step: Step) -> None:
+    def _follow_up(self, incident: Incident) -> None:
+        """Once an incident is over, ask who caused it."""
+        policy = self.charter.defence.policy
+        if not incident.outcome or self.rules.suspects_whole_cohorts:
+            return
+        unexplained = incident.explained is False or incident.cause == "ruined"
+        if incident.labels and policy.attributes:
+            self.sums.enquire(incident.suspect.digest)
+        elif incident.outcome == "rolled_back" and unexplained and policy.bounds:
+            self.sums.enquire()
+
+    def _end_inspection(self, findings: pb.Findings) -> None:
+        convicted, enquiry = bool(findings.convicted), self.sums.enquiry
+        cohort = self.sums.close(repeat=True)
+        if convicted:
+            number = self.round + (cohort.purpose is Step.ROUND)
+            self.members.convict(findings.convicted, number, tallies.offence_name(findings.offence))
+            self.key = b""  # The convict must not read the sums that follow.
+            if len(self.invited) < self.members.smallest_cohort:
+                self.sums.start_afresh()
+        elif findings.cosines:
+            self.suspects.attribute(dict(zip(cohort.members, findings.cosines, strict=True)))
+        if enquiry and self.sums.enquiry:
+            self.sums.end_enquiry(convicted=convicted)
+
+    def _void(self, void: pb.Void, purpose: Step) -> None:
         if void.rekey:
             self.key = b""
-        if step not in (Step.ROUND, Step.UNLEARN):
+        if purpose not in DECLARING:
             return
-        self.tracing.sit_out(void.absent, self.round)
-        if void.suspected:
-            self.tracing.suspect([tuple(void.suspected)], self.round)
-        if step is Step.UNLEARN:
-            self._log.after_unlearning(None)
-        else:
+        if void.spoiled:
+            self.sums.spoiled(self.round)
+        if self.sums.cohort:
+            self.sums.close(repeat=True)
+        if void.suspected:  # Only in format 1.
+            self.suspects.were_present([tuple(void.suspected)])
+        if purpose not in TRAINING:
+            if not void.spoiled:  # An enquiry is not worth holding up the run for.
+                self.sums.end_enquiry(convicted=False)
+            return
+        if void.flagged:
+            self._invitations.sit_out(void.flagged, self.round, FLAGGED_ROUNDS)
+            self.sums.start_afresh()
+        elif void.absent:  # It may have lost its update, so everyone trains again.
+            self._invitations.sit_out(() if self.charter.run.waits else void.absent, self.round)
+            self.sums.start_afresh()
+        if purpose is Step.ROUND:
             self._log.after_void(void, self.round + 1)
+        elif not void.spoiled:
+            self.sums.start_afresh()
+            self._log.after_unlearning(None)

@@ -9,7 +9,6 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from google.protobuf.message import DecodeError, Message
 
 from fedwarden.common.errors import PeerError
-from fedwarden.common.ledger import rules
 from fedwarden.common.ledger.history import History
 from fedwarden.common.limits import MAX_STATEMENT_BYTES
 from fedwarden.common.membership.identity import Identity
@@ -44,9 +43,7 @@ def parse(kind: type[Parsed], data: bytes) -> Parsed:
 
 def sign(identity: Identity, history: History, **kind: Any) -> pb.Signed:
     """Sign one statement, such as `scan=pb.Scan(...)`, for the step that `history` is at."""
-    says = pb.Statement(
-        signer=identity.name, rules=rules.CURRENT.version, **_place(history), **kind
-    )
+    says = pb.Statement(signer=identity.name, **_place(history), **kind)
     body = says.SerializeToString()
     return pb.Signed(body=body, signature=identity.signing_key.sign(_DOMAIN + body))
 
@@ -59,6 +56,8 @@ def verify(signed: pb.Signed, history: History) -> Verified:
     member = history.charter.roster.get(says.signer)
     if member is None:
         raise PeerError(f"a statement is signed by {says.signer[:40]!r}, who is not on the roster")
+    if member.name not in history.members.active:
+        raise PeerError(f"a statement is signed by {member.name}, who is excused or convicted")
     try:
         key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(member.signing_key))
         key.verify(signed.signature, _DOMAIN + signed.body)

@@ -15,6 +15,7 @@ class Record:
     """One ledger entry in its context.
 
     Attributes:
+        step: The step that it ended or, for a sum, the step that its cohort came from.
         round: How many rounds were over once it was certified.
     """
 
@@ -23,12 +24,17 @@ class Record:
     round: int
     text: str
 
+    @property
+    def is_round(self) -> bool:
+        """Whether it is the entry that gave a round of training its model."""
+        return self.step is Step.ROUND and self.entry.HasField("round")
+
 
 def replay(history: History, certificates: Iterable[bytes]) -> list[Record]:
     """Advance `history` through stored certificates, without checking their signatures."""
     records = []
     for serialised in certificates:
-        step = history.step
+        step = history.purpose
         entry = history.apply(pb.Certificate.FromString(serialised).entry)
         records.append(Record(entry, step, history.round, wording.describe(entry, step, history)))
     return records
@@ -51,10 +57,16 @@ def status(history: History) -> dict[str, Any]:
         "audited": bool(history.start and history.model.round and history.model.audited),
         "caveat": wording.caveat(history, history.model) if step is Step.FINISHED else None,
         "set_aside": sorted({model.round for model in history.lineage.set_aside}),
-        "suspects": history.tracing.suspects,
-        "suspicion": {
-            name: float(history.tracing.scores[name]) for name in history.tracing.suspects
-        },
+        "suspects": history.suspects.ranked,
+        "suspicion": {name: history.suspects.scores[name] for name in history.suspects.ranked},
+        "convicted": history.members.convicted,
+        "convictions": [
+            {"member": c.member.name, "round": c.round, "cause": c.cause}
+            for c in history.members.convictions
+        ],
+        "excused": list(history.charter.excused),
+        "weights": history.members.weights,
+        "warnings": wording.weight_warnings(history),
         "incidents": [
             {"round": i.round, "labels": list(i.labels), "outcome": i.outcome, "cause": i.cause}
             for i in history.incidents

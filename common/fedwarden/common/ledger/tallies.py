@@ -24,18 +24,30 @@ def statements(entry: pb.Entry) -> list[pb.Statement]:
 
 def metrics(entry: pb.Entry) -> Metrics | None:
     """A round's metrics. The masks cancel only if the whole cohort reported in time."""
+    # Under format 1, those whom screening left out had a share in the metrics too.
+    summed = set(entry.round.cohort) - set(entry.round.left_out if entry.format > 1 else ())
     shares = [
         says.scan.masked_metrics
         for says in statements(entry)
-        if says.signer in entry.round.cohort and len(says.scan.masked_metrics) == 3
+        if says.signer in summed and len(says.scan.masked_metrics) == 3
     ]
-    if not shares or len(shares) < len(entry.round.cohort):
+    if not shares or len(shares) < len(summed):
         return None
     correct, examples, loss = (sum(column) % 2**64 for column in zip(*shares, strict=True))
     # Masks that do not cancel leave random 64-bit numbers.
     if correct > examples or not 0 < examples <= len(shares) * MAX_SAMPLES:
         return None
     return Metrics(correct / examples, loss / LOSS_SCALE / examples)
+
+
+def claims(entry: pb.Entry) -> dict[str, int]:
+    """The sample counts that came with a start or with declarations."""
+    claiming = (s for s in statements(entry) if s.HasField("start") or s.HasField("declaration"))
+    return {says.signer: says.samples for says in claiming if says.samples}
+
+
+def offence_name(offence: "pb.Offence.ValueType") -> str:
+    return pb.Offence.Name(offence).lower().replace("_", " ")
 
 
 def votes(entry: pb.Entry) -> dict[str, list[str]]:

@@ -1,5 +1,7 @@
 """A ledger in words, for logs, `status`, `export` and the report."""
 
+import logging
+
 from fedwarden.common.ledger import tallies
 from fedwarden.common.ledger.history import Halt, History
 from fedwarden.common.ledger.incidents import Failure, FailureCause
@@ -11,6 +13,9 @@ from fedwarden.proto.v1 import ledger_pb2 as pb
 _FAILURES: dict[FailureCause, str] = {
     "absent": "round {round} got no update from {members}",
     "unreadable": "the sum of {members} in round {round} was unreadable",
+    "spoiled": "a member could not read the sum of round {round}",
+    "flagged": "in round {round}, what {members} had summed did not pass screening",
+    "outgrown": "the sum of round {round} was longer than the declared updates explain",
     "disagreement": "the reports on round {round} did not agree",
     "ruined": "round {round} of {members} was ruined",
     "alarm": "round {round} of {members} raised an alarm",
@@ -33,6 +38,12 @@ def halt_reason(history: History) -> str | None:
             )
         case Halt.TOO_MANY_FAILURES:
             return f"{len(history.failures)} rounds failed in a row: {causes}"
+        case Halt.TOO_FEW_MEMBERS:
+            return (
+                f"{', '.join(history.members.convicted)} cheated, and a sum of the other "
+                f"{len(history.members.active)} members would show their updates. The admin can "
+                "add a site with `fedwarden admit`"
+            )
         case Halt.NO_TRAINED_MODEL:
             return f"no trained model passed the checks: {causes}"
         case None:
@@ -56,9 +67,49 @@ def caveat(history: History, model: CertifiedModel) -> str | None:
     return "the charter turns the audit off, so nobody has looked for a backdoor"
 
 
-def awaited(notice: wire.Waiting) -> str:
+def awaited(notice: wire.Waiting, history: History | None = None) -> str:
+    """Whom a phase lacks. Given the history, a paused one comes with its remedy."""
     state = "paused" if notice.paused else f"{notice.seconds_left} s left"
-    return f"{notice.phase}: waiting for {', '.join(notice.members) or 'a majority'} ({state})"
+    advice = history and notice.paused and remedy(history, notice)
+    text = f"{notice.phase}: waiting for {', '.join(notice.members) or 'a majority'} ({state})"
+    return f"{text}; {advice}" if advice else text
+
+
+def remedy(history: History, notice: wire.Waiting) -> str | None:
+    """What the admin can do about a wait for members who may be gone."""
+    names = [name for name in notice.members if name in history.members.active]
+    if not names or not history.charter.run.waits or history.ended or history.step is Step.VOUCH:
+        return None
+    check = f"if {', '.join(names)} will not be back, the admin can check that with the site and"
+    if len(history.members.active) - len(names) < max(
+        history.charter.run.min_cohort, history.members.majority
+    ):
+        return f"{check} replace it, with `fedwarden admit` and then `fedwarden excuse`"
+    return f"{check} run: fedwarden excuse DIR {' '.join(names)}"
+
+
+def conviction(member: str, round: int, cause: str) -> str:
+    return f"convicted in round {round}: {member}, who {cause}"
+
+
+def weight_warnings(history: History) -> list[str]:
+    """On claims that wait for the admin, and on a site whose update shows in every sum."""
+    members, warnings = history.members, []
+    weights = {name: count for name, count in members.weights.items() if name in members.active}
+    counts = weights | members.outsized
+    for name, claim in members.outsized.items():
+        others = ", ".join(f"{n} {count:,}" for n, count in counts.items() if n != name)
+        warnings.append(
+            f"{name} claims {claim:,} samples, far more than the others ({others}). The run waits "
+            f"until the admin has checked that, and run: fedwarden vouch DIR {name} {claim}"
+        )
+    total = sum(counts.values())
+    return warnings + [
+        f"{name} has {count / total:.0%} of the weight, so every client can see roughly its "
+        "update in each sum. A lower count in `fedwarden vouch` hides it better."
+        for name, count in counts.items()
+        if 2 * count > total and len(counts) > 2
+    ]
 
 
 def describe(entry: pb.Entry, step: Step, history: History) -> str:
@@ -82,6 +133,16 @@ def _event(entry: pb.Entry, step: Step, history: History) -> str:
             return "group secret agreed"
         case "start":
             return f"starting model certified: {entry.start.values:,} values"
+        case "cohort":
+            return _cohort(history, step)
+        case "round" if step is Step.DIRECTION:
+            return "attribution: summed the direction in which the backdoor grows"
+        case "inspection" if step is Step.REPEAT:
+            return "enquiry: measuring each update of the suspect round"
+        case "inspection":
+            return "inspection: the signed uploads do not add up to what was declared"
+        case "findings":
+            return _findings(entry.findings, history)
         case "round":
             number = f"round {history.round}/{history.charter.run.rounds}"
             title = "unlearning" if step is Step.UNLEARN else number
@@ -107,5 +168,40 @@ def _event(entry: pb.Entry, step: Step, history: History) -> str:
             return f"splice: keep {kept}, take the rest from round {entry.remedy.splice.base}"
         case "remedy":
             return "splice: no majority accepts a cut"
-    cause = failure(history.failures[-1]) if step is Step.ROUND else "no agreement"
+    absent = f"no answer from {', '.join(entry.void.absent)}" if entry.void.absent else ""
+    cause = failure(history.failures[-1]) if step is Step.ROUND else absent or "no agreement"
     return f"{step.value} attempt given up: {cause}"
+
+
+def _cohort(history: History, step: Step) -> str:
+    if not (cohort := history.sums.cohort):
+        return "a new member's weight waits for the admin"
+    title = f"round {history.round + 1}" if step is Step.ROUND else step.value
+    shrunk = [
+        f"{n} to {min(cohort.shrink(n)):.0%}" for n in cohort.members if min(cohort.shrink(n)) < 1
+    ]
+    scaled = f"; the bound scales down {', '.join(shrunk)}" if shrunk else ""
+    return f"{title}: {len(cohort.members)} updates declared{scaled}"
+
+
+def _findings(findings: pb.Findings, history: History) -> str:
+    if findings.convicted:
+        names = ", ".join(findings.convicted)
+        return f"inspection: convicted {names}, who {tallies.offence_name(findings.offence)}"
+    if not findings.cosines:
+        return "inspection: every update was within its bound"
+    ranked = ", ".join(f"{n} ({history.suspects.scores[n]:.2f})" for n in history.suspects.ranked)
+    return f"attribution: the suspects are {ranked}" if ranked else "attribution: nobody stands out"
+
+
+def log_lines(entry: pb.Entry, step: Step, history: History) -> list[tuple[str, int]]:
+    """What a party logs on a new entry, and at which level."""
+    cohort = history.sums.cohort
+    routine = cohort and all(min(cohort.shrink(name)) == 1 for name in cohort.members)
+    level = logging.DEBUG if entry.HasField("cohort") and routine else logging.INFO
+    lines = [
+        (describe(entry, step, history), logging.WARNING if entry.findings.convicted else level)
+    ]
+    if entry.HasField("start") or entry.HasField("amendment") or history.members.outsized:
+        lines += [(warning, logging.WARNING) for warning in weight_warnings(history)]
+    return lines

@@ -1,6 +1,6 @@
 """The admin's side of membership: each change is a new signed charter, published in a bulletin."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,28 @@ class Admin:
                 "yet. Admit another site first."
             )
         self.draft["members"] = [m for m in self.draft["members"] if m["name"] != name]
+        self.draft["excused"] = [other for other in self.draft["excused"] if other != name]
+        self.draft["vouched"].pop(name, None)
+        return self.sign()
+
+    def excuse(self, names: Collection[str], *, excused: bool = True) -> list[str]:
+        """Let the run go on without these members, or have them take part again."""
+        if strangers := set(names) - self._written.roster.keys():
+            roster = ", ".join(self._written.roster)
+            raise SetupError(f"{min(strangers)!r} is not on the roster: {roster}")
+        before = set(self.draft["excused"])
+        after = before.union(names) if excused else before.difference(names)
+        if len(self._written.members) - len(after) < (fewest := self._written.run.min_cohort):
+            raise SetupError(
+                f"a sum needs {fewest} members (run.min_cohort, at least 3), so the run cannot do "
+                f"without {', '.join(names)}. Admit another site first."
+            )
+        self.draft["excused"] = [name for name in self._written.roster if name in after]
+        return self.sign()
+
+    def vouch(self, name: str, samples: int) -> list[str]:
+        """Set the number of samples that count for a member, whatever it claims."""
+        self.draft["vouched"][name] = samples
         return self.sign()
 
     def renew(self, lifetime: timedelta = tls.LIFETIME) -> None:
@@ -113,10 +135,16 @@ class Admin:
         for name, member in new.roster.items():
             if name not in self._issued or member.tls_key != tls.fingerprint(self._key(name)):
                 raise SetupError(f"{name} has no certificate; add members with `fedwarden admit`")
-        staying = set(old.members) & set(new.members)
-        if len(staying) < old.quorum:
+        if old.images.model and new.images != old.images:
             raise SetupError(
-                f"{old.quorum} of the present members must certify the new charter, and only "
+                "[images] cannot change, since sites would then train one model on different "
+                f"labels or inputs. Restore it from admin/{CHARTER}, or found a new federation."
+            )
+        present = old.staying(old)
+        needed, staying = len(present) // 2 + 1, present & new.staying(old)
+        if len(staying) < needed:
+            raise SetupError(
+                f"{needed} of the present members must certify the new charter, and only "
                 f"{len(staying)} would stay. Remove members one at a time."
             )
 

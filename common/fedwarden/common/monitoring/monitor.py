@@ -11,7 +11,6 @@ from fedwarden.common.errors import StorageError
 from fedwarden.common.ledger import summary, tallies
 from fedwarden.common.ledger.chain import Chain
 from fedwarden.common.ledger.history import History
-from fedwarden.common.ledger.steps import Step
 from fedwarden.common.monitoring import progress
 from fedwarden.common.storage.files import write_private
 from fedwarden.proto.v1 import federation_pb2 as wire
@@ -67,7 +66,7 @@ class Monitor:
 
     def _advance(self) -> bytes:
         records = summary.replay(self._history, self._chain.certificates[self._history.height :])
-        rows = [_row(r) for r in records if r.step is Step.ROUND and r.entry.HasField("round")]
+        rows = [_row(r) for r in records if r.is_round]
         for observer in self._observers:
             observer.certified(self._history, rows)
         return "".join(json.dumps(row) + "\n" for row in rows).encode()

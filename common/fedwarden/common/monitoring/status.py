@@ -22,6 +22,7 @@ def follow(kit: Kit) -> Iterator[dict[str, Any]]:
             "members": list(notice.members),
             "seconds_left": notice.seconds_left,
             "paused": notice.paused,
+            "remedy": wording.remedy(chain.history, notice),
         }
         pending = kit.charter.version > chain.history.charter.version
         yield summary.status(chain.history) | {"waiting": waiting, "charter_pending": pending}
@@ -32,14 +33,23 @@ def in_words(state: dict[str, Any]) -> str:
         f"{state['state'].replace('_', ' ')}: {state['round']} of {state['rounds']} rounds done"
     ]
     if state["waiting"] and state["waiting"]["phase"]:
-        lines.append(wording.awaited(wire.Waiting(**state["waiting"])))
+        waiting = dict(state["waiting"])
+        remedy = waiting.pop("remedy")
+        lines += filter(None, [wording.awaited(wire.Waiting(**waiting)), remedy])
     elif state["state"] == "running":
         lines.append("this party is stopped, or out of touch with the coordinator")
     lines += filter(None, [state["halt_reason"]])
     if state["charter_pending"]:
-        lines.append("a newer charter takes effect once a majority is running and has certified it")
+        lines.append("a newer charter takes effect once the members have certified it")
     elif state["caveat"]:
         lines.append(state["caveat"])
+    if total := sum(state["weights"].values()):
+        shares = (f"{name} {n:,} ({n / total:.0%})" for name, n in state["weights"].items())
+        lines.append(f"samples that count: {', '.join(shares)}")
+    lines += state["warnings"]
+    if state["excused"]:
+        lines.append(f"excused by the admin: {', '.join(state['excused'])}")
+    lines += (wording.conviction(**conviction) for conviction in state["convictions"])
     for incident in state["incidents"]:
         labels = ", ".join(map(str, incident["labels"]))
         found = f"backdoor on label {labels}" if labels else "no backdoor named"
@@ -51,5 +61,5 @@ def in_words(state: dict[str, Any]) -> str:
     if state["suspects"]:
         tiers = groupby(state["suspects"], state["suspicion"].get)
         ranked = "; ".join(f"{', '.join(names)} ({score:.3g})" for score, names in tiers)
-        lines.append(f"suspects, by the incidents that they were present for: {ranked}")
+        lines.append(f"suspects, likeliest first: {ranked}")
     return "\n".join(lines)

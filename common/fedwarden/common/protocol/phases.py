@@ -1,17 +1,18 @@
-"""The phases of every step, and the messages that each phase allows.
+"""The phases of every step, and the messages that each phase allows. See docs/protocol.md.
 
 Both state machines walk this table, each with one handler for a phase, and both refuse a message
 that no phase of the present step lists. In a phase the members speak first, and the coordinator
 then publishes the result. The last phase of a step collects the reports that decide its entry.
 
-    sealed round      train > scale > upload > scan > certify
-    screened round    train > scale > upload > draw > screen > scan > certify
-    new group secret  deal > key > certify
-    other steps       start, audit, remedy or confirm > certify
+    declaring   train [> screen] > certify
+    summing     upload [> draw > commit > open] > scan > certify
+    inspecting  project > disclose > find > certify
+    new secret  deal > key > certify
+    the rest    start, audit, remedy or confirm > certify
 
-Messages are named by their field in the protos, and a piece of a vector as in "scale piece". Those
-outside any step, such as certificates and the parcels of a member who is catching up, are allowed
-at any time and are not listed.
+The phases in brackets are screening's. Messages are named by their field in the protos, a bundle of
+statements as in "reveal bundle", and a piece of a vector as in "update piece". Those outside any
+step, such as certificates and the parcels of a member who is catching up, are allowed at any time.
 """
 
 from collections.abc import Callable, Collection
@@ -20,10 +21,10 @@ from typing import Literal
 
 from fedwarden.common.errors import PeerError
 from fedwarden.common.ledger.history import History
-from fedwarden.common.ledger.steps import Step
-from fedwarden.common.screening.strata import Strata
-from fedwarden.common.secure_sum.bfv import SUM_BYTES
-from fedwarden.common.secure_sum.chunks import BINS, piece_count
+from fedwarden.common.ledger.steps import DECLARING, Step
+from fedwarden.common.screening import samples
+from fedwarden.common.secure_sum import signed
+from fedwarden.common.secure_sum.chunks import piece_count
 from fedwarden.proto.v1 import federation_pb2 as wire
 
 
@@ -43,56 +44,84 @@ class Phase:
     members_send: tuple[str, ...]
     coordinator_sends: tuple[str, ...] = ()
     deadline: Literal["train", "exchange", "audit"] = "exchange"
-    speakers: Callable[[History], Collection[str]] = lambda history: history.charter.roster
+    speakers: Callable[[History], Collection[str]] = lambda history: history.members.active
     applies: Callable[[History], bool] = lambda _: True
+
+    @property
+    def statement(self) -> str:
+        """The kind of statement that the members sign in it."""
+        return self.members_send[0]
 
     def seconds(self, history: History) -> float:
         return float(getattr(history.charter.deadlines, self.deadline))
 
 
+def _invited(history: History) -> Collection[str]:
+    return history.invited
+
+
+def _cohort(history: History) -> Collection[str]:
+    return history.sums.open.members
+
+
 def _screened(history: History) -> bool:
-    return history.screened
+    return history.sums.open.screened
 
 
-def _sealed(history: History) -> bool:
-    return not history.screened
-
-
-DEAL = Phase("deal", ("deal",), ("deal",), speakers=lambda history: [history.dealer])
+DEAL = Phase("deal", ("deal",), ("deal bundle",), speakers=lambda history: [history.dealer])
 KEY = Phase("key", ("opened",))
 START = Phase("start", ("start",), deadline="audit")
-TRAIN = Phase("train", ("ready", "decline"), ("cohort",), deadline="train")
-SCALE = Phase("scale", ("scale piece",), ("scale piece",))
-MASKED_UPLOAD = Phase("upload", ("update piece",), ("update piece",), applies=_sealed)
-STORED_UPLOAD = Phase("upload", ("update piece",), ("fixed",), applies=_screened)
-DRAW = Phase("draw", ("reveal",), ("draw", "sample piece"), applies=_screened)
-SCREEN = Phase("screen", ("kept",), ("kept", "update piece"), applies=_screened)
+TRAIN = Phase(
+    "train", ("declaration", "decline"), ("retry",), "train", _invited, lambda h: not h.selects
+)
+TRAIN_AND_SHOW = Phase(
+    "train",
+    ("declaration", "decline", "sample piece"),
+    ("retry", "declaration bundle", "sample piece"),
+    "train",
+    _invited,
+    lambda history: history.selects,
+)
+SCREEN = Phase("screen", ("kept",), applies=lambda history: history.selects)
+PACKED_UPLOAD = Phase(
+    "upload",
+    ("update piece", "decline"),
+    ("update piece",),
+    speakers=_cohort,
+    applies=lambda history: not history.sums.open.signed,
+)
+SIGNED_UPLOAD = Phase(
+    "upload",
+    ("uploaded", "signed piece", "decline"),
+    ("uploaded bundle", "signed piece"),
+    speakers=_cohort,
+    applies=lambda history: history.sums.open.signed,
+)
+DRAW = Phase("draw", ("reveal",), ("reveal bundle",), speakers=_cohort, applies=_screened)
+COMMIT = Phase("commit", ("committed",), ("committed bundle",), speakers=_cohort, applies=_screened)
+OPEN = Phase("open", ("opening piece",), ("opening piece",), speakers=_cohort, applies=_screened)
 SCAN = Phase("scan", ("scan",))
+PROJECT = Phase("project", ("projections",), ("projections bundle",), speakers=_cohort)
+DISCLOSE = Phase(
+    "disclose", ("disclosure",), ("disclosure bundle", "signed piece"), speakers=_cohort
+)
+FIND = Phase("find", ("findings",))
 AUDIT = Phase("audit", ("audit",), deadline="audit")
 REMEDY = Phase("remedy", ("cuts",), deadline="audit")
 CONFIRM = Phase("confirm", ("audit",), deadline="audit")
 # It ends every step, and may cut one short. Here the coordinator speaks first.
 CERTIFY = Phase("certify", ("endorsement",), ("proposal",))
 
-_ROUND = (TRAIN, SCALE, MASKED_UPLOAD, STORED_UPLOAD, DRAW, SCREEN, SCAN)
 TABLE: dict[Step, tuple[Phase, ...]] = {
     Step.KEY: (DEAL, KEY),
     Step.START: (START,),
-    Step.ROUND: _ROUND,
-    Step.UNLEARN: _ROUND,
+    **dict.fromkeys(DECLARING, (TRAIN, TRAIN_AND_SHOW, SCREEN)),
+    Step.SUM: (PACKED_UPLOAD, SIGNED_UPLOAD, DRAW, COMMIT, OPEN, SCAN),
+    Step.INSPECT: (PROJECT, DISCLOSE, FIND),
     Step.AUDIT: (AUDIT,),
     Step.REMEDY: (REMEDY,),
     Step.CONFIRM: (CONFIRM,),
-    Step.FINISHED: (),
-    Step.HALTED: (),
-}
-
-# How many values each secure sum adds up, once the starting model is certified.
-_LENGTHS: dict[int, Callable[[History], int]] = {
-    wire.SCALE: lambda history: history.started.tensors * BINS,
-    wire.UPDATE: lambda history: (
-        Strata.of(history).length if history.screened else history.started.values
-    ),
+    **dict.fromkeys((Step.VOUCH, Step.FINISHED, Step.HALTED), ()),
 }
 
 
@@ -101,18 +130,21 @@ def plan(history: History) -> list[Phase]:
     return [phase for phase in TABLE[history.step] if phase.applies(history)]
 
 
-def report_kind(history: History) -> str:
-    """The kind of statement that decides the next step."""
-    return TABLE[history.step][-1].members_send[0]
+def sample_size(history: History, vector: int) -> int:
+    """How many coordinates the next step's first sample, or its opening, has."""
+    openings = history.sums.openings[history.subject] if vector == wire.OPENING else 0
+    return samples.size(history.started.values, history.charter.screening.budget, openings)
 
 
-def length(history: History, vector: int) -> int:
-    """How many values the next round's sum of `vector` has."""
-    return _LENGTHS[vector](history)
+def piece_sizes(history: History, vector: int) -> list[int]:
+    """The bytes in each piece of a vector that one member signs for."""
+    if vector == wire.SIGNED:
+        return signed.piece_sizes(history.started.values)
+    return [samples.sealed_bytes(sample_size(history, vector))]
 
 
-def piece_kind(vector: "wire.Sum.ValueType") -> str:
-    name = wire.Sum.Name(vector) if vector in wire.Sum.values() else "unknown"
+def piece_kind(vector: "wire.Vector.ValueType") -> str:
+    name = wire.Vector.Name(vector) if vector in wire.Vector.values() else "unknown"
     return f"{name.lower()} piece"
 
 
@@ -128,12 +160,15 @@ def check_from_coordinator(history: History, kind: str) -> None:
 
 def check_download(history: History, piece: wire.Piece) -> None:
     """Refuse a piece that the next step does not have, before it takes up memory."""
-    check_from_coordinator(history, piece_kind(piece.sum))
-    if piece.sum != wire.SAMPLE:
-        if piece.index >= piece_count(length(history, piece.sum)):
+    check_from_coordinator(history, piece_kind(piece.vector))
+    if piece.vector == wire.UPDATE:
+        if piece.member or piece.index >= piece_count(history.started.values):
             raise PeerError("a piece lies beyond the end of the sum")
-    elif piece.index >= len(history.charter.members) or len(piece.data) > SUM_BYTES:
-        raise PeerError("a sample beyond the charter's budget of one chunk for each update")
+    elif (
+        piece.member not in history.members.active
+        or [len(piece.data)] != piece_sizes(history, piece.vector)[piece.index : piece.index + 1]
+    ):
+        raise PeerError("a piece is not of the size that the model and the charter allow")
 
 
 def _check(history: History, kind: str, lists_it: Callable[[Phase], bool]) -> None:
@@ -142,6 +177,6 @@ def _check(history: History, kind: str, lists_it: Callable[[Phase], bool]) -> No
         raise PeerError(f"a {kind!r} message is out of place in the {history.step.value} step")
     if not any(phase.applies(history) for phase in listing):
         raise PeerError(
-            f"a {kind!r} message belongs to the {listing[0].name} phase, which the charter does "
-            "not allow here"
+            f"a {kind!r} message belongs to a form of the {listing[0].name} phase that the charter "
+            "and the ledger do not allow here"
         )

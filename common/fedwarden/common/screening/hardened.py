@@ -75,13 +75,26 @@ def scope(
     return _screen(UpdateMatrix(updates, model, weights), scores, guards)
 
 
+def guard_scores(
+    updates: ArrayLike, model: ArrayLike, weights: ArrayLike, guards: Collection[Guard]
+) -> Floats:
+    """Each update's highest score among the `guards`. One that is all zeros scores nothing."""
+    matrix = UpdateMatrix(updates, model, weights)
+    scores = [np.zeros(len(matrix)), *(_guarded(matrix, guards) if len(matrix) >= 3 else ())]
+    return np.nan_to_num(matrix.result([], np.max(scores, axis=0)).scores, posinf=0)
+
+
+def _guarded(matrix: UpdateMatrix, guards: Collection[Guard]) -> list[Floats]:
+    scorers = {"size": _size, "peaks": _peaks, "collusion": _collusion}
+    return [scorers[guard](matrix) for guard in guards]
+
+
 def _screen(
     matrix: UpdateMatrix, own: Callable[[UpdateMatrix], list[Floats]], guards: Collection[Guard]
 ) -> Screened:
     if len(matrix) < 3:  # Neither of two is the odd one.
         return matrix.result(range(len(matrix)), np.zeros(len(matrix)))
-    extra = {"size": _size, "peaks": _peaks, "collusion": _collusion}
-    scores = np.max([*own(matrix), *(extra[guard](matrix) for guard in guards)], axis=0)
+    scores = np.max([*own(matrix), *_guarded(matrix, guards)], axis=0)
     # Most members are honest, so the better half stays whatever its scores.
     count = max(int((scores < THRESHOLD).sum()), len(matrix) // 2 + 1)
     return matrix.result(np.sort(np.argsort(scores, kind="stable")[:count]), scores)

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fedwarden.common.config.settings import Screening
+from fedwarden.common.config.settings import Guard, Screening
 from fedwarden.common.screening import hardened, published
 from fedwarden.common.screening.result import Floats, Indices, Rule
 
 OVERSIZE = 3  # Times the median norm. A ciphertext cannot be clipped, only left out.
+# Robust deviations that honest updates recorded in the lab passed in under one round in fifty.
+SECOND_LOOK: dict[Guard, float] = {"size": 6, "peaks": 14, "collusion": 4.5}
 
 
 def rule(settings: Screening) -> Rule:
@@ -43,3 +45,18 @@ def select(
     passed &= ~oversized
     order = np.lexsort((getattr(result, "scores", norms), oversized, ~passed))
     return np.sort(order[: max(minimum, int(passed.sum()))])
+
+
+def flag(updates: Floats, model: Floats, weights: Floats, settings: Screening) -> Indices:
+    """The updates whose opened samples are far out of line, although their first ones passed.
+
+    A member that fails here costs the round, so the limit is looser than the rule's.
+    """
+    excess = np.zeros(len(updates))
+    for guard in settings.guards:
+        scores, limit = hardened.guard_scores(updates, model, weights, [guard]), SECOND_LOOK[guard]
+        if guard == "collusion" and scores.max() > limit:  # One colluder shows that there are more.
+            limit = hardened.THRESHOLD
+        excess = np.maximum(excess, scores / limit)
+    worst = np.argsort(-excess, kind="stable")[: (len(updates) - 1) // 2]
+    return np.sort(worst[excess[worst] > 1])

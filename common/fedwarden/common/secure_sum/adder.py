@@ -1,6 +1,7 @@
 """The coordinator's half of a secure sum."""
 
-from collections.abc import Collection, Iterable
+import hashlib
+from collections.abc import Collection, Iterable, Sequence
 
 from fedwarden.common.errors import PeerError
 from fedwarden.common.secure_sum import bfv
@@ -29,37 +30,43 @@ def _add(totals: list[bfv.Total], chunks: Iterable[bfv.Bytes]) -> None:
 
 
 class Intake:
-    """Admits each piece of each member's upload once, and only if it is well formed."""
+    """Admits each piece of each member's upload once, and only if it is well formed.
 
-    def __init__(self, members: Collection[str], values: int) -> None:
-        self._values, self._pieces = values, piece_count(values)
+    Args:
+        sizes: The bytes in each piece.
+        encrypted: The pieces are runs of ciphertexts.
+    """
+
+    def __init__(self, members: Collection[str], sizes: Sequence[int], *, encrypted: bool) -> None:
+        self._sizes, self._encrypted, self.pieces = sizes, encrypted, len(sizes)
         self._received: dict[str, set[int]] = {member: set() for member in members}
 
     @property
     def missing(self) -> set[str]:
         """The members whose upload is not complete."""
-        return {name for name, pieces in self._received.items() if len(pieces) < self._pieces}
+        return {name for name, pieces in self._received.items() if len(pieces) < self.pieces}
 
     def admit(self, member: str, index: int, data: bytes) -> bool:
         """Whether the piece is new."""
-        size = len(chunks_in(index, self._values)) * bfv.FRESH_BYTES
+        size = self._sizes[index] if index < self.pieces else 0
         if member not in self._received:
             raise PeerError("an upload came from outside the cohort")
         if not size or len(data) != size:
             raise PeerError(f"piece {index} has {len(data)} bytes instead of {size}")
         if index in self._received[member]:
             return False
-        for chunk in split(data):
+        for chunk in split(data) if self._encrypted else ():
             bfv.check_fresh(chunk)
         self._received[member].add(index)
         return True
 
 
 class Adder(Intake):
-    """Adds pieces as they arrive, so that memory does not grow with the cohort."""
+    """Adds packed pieces as they arrive, so that memory does not grow with the cohort."""
 
     def __init__(self, members: Collection[str], values: int) -> None:
-        super().__init__(members, values)
+        pieces = (chunks_in(index, values) for index in range(piece_count(values)))
+        super().__init__(members, [len(p) * bfv.FRESH_BYTES for p in pieces], encrypted=True)
         self._totals: dict[int, list[bfv.Total]] = {}
 
     def add(self, member: str, index: int, data: bytes) -> bytes | None:
@@ -70,3 +77,8 @@ class Adder(Intake):
         if not all(index in pieces for pieces in self._received.values()):
             return None
         return b"".join(total.to_bytes() for total in self._totals.pop(index))
+
+
+def upload_digest(piece_hashes: Iterable[bytes]) -> bytes:
+    """What a member signs for, given the SHA-256 of each of its pieces in order."""
+    return hashlib.sha256(b"fedwarden upload\0" + b"".join(piece_hashes)).digest()

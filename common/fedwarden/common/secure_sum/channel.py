@@ -1,4 +1,4 @@
-"""A client's half of a secure sum: mask, tag and encrypt; then decrypt and check.
+"""A client's half of a packed sum: mask, tag and encrypt; then decrypt and check.
 
 Each chunk carries three tags, `<weights, values> + pad` modulo 2**48, keyed from the group secret.
 Tags add up as the values do. A changed value differs by less than 2**24, so it slips past one tag
@@ -6,7 +6,7 @@ with probability at most 2**-25, and past all three with at most 2**-75. The pad
 sum, chunk and member, so a sum cannot be scaled, replayed, reordered or left short of a member.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -51,41 +51,33 @@ class Channel:
         self._weights = self._weights.reshape(TAGS, CHUNK_VALUES)
         shape = len(members), chunk_count(values), TAGS
         pads = Keystream(secret, b"pad", context).take(int(np.prod(shape))).reshape(shape)
-        self._pads = dict(zip(members, pads, strict=True))
+        self._pads, self._summed_pads = dict(zip(members, pads, strict=True)), pads.sum(0)
         self.total = np.empty(values, np.int32)  # Filled in by `read`.
 
-    def upload(
-        self, member: str, values: NDArray[np.int32], masks: Masks | None
-    ) -> Iterator[bytes]:
+    def upload(self, member: str, values: NDArray[np.int32], masks: Masks) -> Iterator[bytes]:
         """Encrypt `values`, a piece at a time. Their sum must stay within +-2**23."""
-        mask = masks.stream(self._context) if masks else None
+        mask = masks.stream(self._context, b"packed")
 
         def encrypt(index: int) -> bytes:
             part = values[index * CHUNK_VALUES : (index + 1) * CHUNK_VALUES]
             chunk = np.zeros(CHUNK_VALUES, np.int64)
             chunk[: len(part)] = part
             slots = np.concatenate([pack(chunk), self._tags(chunk) + self._pads[member][index]])
-            return self._cipher.encrypt(slots + mask(bfv.DEGREE) if mask else slots)
+            return self._cipher.encrypt(slots + mask(bfv.DEGREE))
 
         for piece in range(piece_count(self._values)):
             yield b"".join(map(encrypt, chunks_in(piece, self._values)))
 
-    def read(self, piece: int, data: bytes, members: Iterable[str] | None = None) -> None:
-        """Decrypt and check one piece of the sum of `members`, by default all of them.
+    def read(self, piece: int, data: bytes) -> None:
+        """Decrypt and check one piece of the sum.
 
         Raises:
-            ChecksumError: The piece is malformed or not their sum.
+            ChecksumError: The piece is malformed or not the members' sum.
         """
-        indices = chunks_in(piece, self._values)
-        pads = sum(self._pads[name][indices.start : indices.stop] for name in members or self._pads)
-        for offset, index in enumerate(indices):
+        for offset, index in enumerate(chunks_in(piece, self._values)):
             ciphertext = memoryview(data)[offset * bfv.SUM_BYTES :][: bfv.SUM_BYTES]
             part = self.total[index * CHUNK_VALUES : (index + 1) * CHUNK_VALUES]
-            part[:] = self._open(index, ciphertext, np.asarray(pads)[offset])[: len(part)]
-
-    def sample(self, member: str, index: int, data: bytes) -> NDArray[np.int64]:
-        """Decrypt one chunk of one unmasked upload. Any other chunk or member's fails its tags."""
-        return self._open(index, data, self._pads[member][index])
+            part[:] = self._open(index, ciphertext, self._summed_pads[index])[: len(part)]
 
     def _open(self, index: int, data: bfv.Bytes, pad: NDArray[np.int64]) -> NDArray[np.int64]:
         try:

@@ -5,7 +5,6 @@ from numpy.typing import NDArray
 
 from fedwarden.common.secure_sum.bfv import DEGREE, PLAIN_BITS
 
-BINS = 128  # Values for each tensor in the scale sum.
 TAGS = 3  # Checksums in each chunk; channel.py says why three.
 LANE_BITS = PLAIN_BITS // 2  # Each coefficient holds two values.
 SLOTS = DEGREE - TAGS

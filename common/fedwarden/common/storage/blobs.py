@@ -3,6 +3,7 @@
 from collections.abc import Iterator, MutableMapping
 from pathlib import Path
 
+from fedwarden.common.ledger import rules
 from fedwarden.common.storage.files import write_private
 
 
@@ -39,5 +40,8 @@ class BlobStore(MutableMapping[str, bytes]):
 
 
 def step_item(height: int, *parts: object) -> str:
-    """The name of a blob that lasts only for the step at this height of the ledger."""
-    return "-".join(map(str, ("step", height, *parts)))
+    """The name of a blob that lasts only for the step at this height of the ledger.
+
+    It names the rules too, since what was stored for a step under other rules is of no use.
+    """
+    return "-".join(map(str, ("step", f"v{rules.CURRENT.version}", height, *parts)))

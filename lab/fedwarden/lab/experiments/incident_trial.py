@@ -110,7 +110,7 @@ class _Trial:
         """Once a majority has voted clean no vote can matter, so the rest are not waited for."""
         federation, head = self._federation, self._federation.history.head
         self._clean_votes[head] = self._clean_votes.get(head, 0) + (finding.verdict == "clean")
-        if self._clean_votes[head] >= federation.history.charter.quorum and self._cases:
+        if self._clean_votes[head] >= federation.history.members.majority and self._cases:
             federation.hurry = True
 
     def run(self) -> Result:
@@ -148,7 +148,7 @@ class _Trial:
     def _result(self) -> Result:
         federation, setup = self._federation, self._setup
         records = federation.coordinator.chain.records()
-        rounds = [r for r in records if r.step is Step.ROUND and r.entry.HasField("round")]
+        rounds = [r for r in records if r.is_round]
         status = summary.status(federation.history)
         return Result(
             spec=self._spec,

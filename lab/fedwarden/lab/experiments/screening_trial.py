@@ -15,8 +15,7 @@ from fedwarden.client.model.quality import Quality
 from fedwarden.client.training.devices import pick_device
 from fedwarden.common import screening
 from fedwarden.common.membership.kit import Kit
-from fedwarden.common.screening import selection
-from fedwarden.common.screening.strata import Strata
+from fedwarden.common.screening import samples, selection
 from fedwarden.lab.attacks.attacker import Attack, Attacker
 from fedwarden.lab.attacks.triggers import accuracy
 from fedwarden.lab.datasets import ImageSet
@@ -26,6 +25,7 @@ from fedwarden.lab.local.federation import Federation
 from fedwarden.lab.repeatable import RepeatableLearner
 
 NO_ATTACK = "none"
+PARTS = 21  # `packed` counts in these.
 Update = NDArray[np.float32]
 
 
@@ -46,7 +46,7 @@ class ArmResult(BaseModel):
             label, and their own.
         attackers_kept, honest_kept: Shares of the updates sent.
         least_kept: That share for the honest site that was left out most.
-        rolled_back: Rounds dropped because a chunk of their sum was too heavy.
+        rolled_back: Sums that were discarded because an opened sample failed screening.
         halted: Too many rounds failed in a row, so the model is the last one certified.
     """
 
@@ -123,7 +123,6 @@ class _Run:
         self._federation = Federation(kits, self._sites)
         self._in_the_clear = arm.view == "honest" or (arm.view != "encrypted" and arm.rule != "off")
         self._aggregates: dict[int, Update] = {}  # Of the present round, by its number.
-        self._draws = np.random.default_rng(spec.seed)
         self._rounds: list[tuple[Sequence[str], Sequence[str]]] = []  # Who sent, and who was kept.
 
     def upload(self, site: _Site, model: Checkpoint, number: int, attempt: int) -> Update:
@@ -141,15 +140,16 @@ class _Run:
         poisoned = self._sites[source].poisoned(self._attackers[source], model, number)
         if not attack.packed:
             return poisoned
-        # An honest update, but for a few chunks that carry the payload.
-        update, strata = site.honest(model, number, attempt), self._strata()
-        at = np.concatenate([strata.coordinates(chunk) for chunk in range(attack.packed)])
-        gain = attack.packed_gain or strata.chunks / attack.packed
-        update[at] += gain * (poisoned - update)[at]
+        # An honest update, but for a share of the coordinates, none of them in the first sample.
+        update, values = site.honest(model, number, attempt), len(model.values)
+        chosen = np.random.default_rng([self._spec.seed, number]).random(values)
+        at = np.setdiff1d(np.flatnonzero(chosen < attack.packed / PARTS), self._first_sample(model))
+        update[at] += (attack.packed_gain or PARTS / attack.packed) * (poisoned - update)[at]
         return update
 
-    def _strata(self) -> Strata:
-        return Strata.of(self._federation.history, self._arm.budget)
+    def _first_sample(self, model: Checkpoint) -> NDArray[np.int64]:
+        count = samples.size(len(model.values), self._arm.budget, openings=0)
+        return samples.coordinates(len(model.values), count, model.digest)
 
     def _aggregate(self, model: Checkpoint, number: int, attempt: int) -> Update:
         """What the arm's rule makes of a round's updates, seen without encryption."""
@@ -159,8 +159,7 @@ class _Run:
         weights, kept = np.array([site.samples for site in sites], float), np.arange(len(sites))
         at, result = np.arange(len(model.values)), None
         if arm.view == "sample":
-            strata = self._strata()
-            at = strata.coordinates(int(self._draws.integers(strata.chunks)))
+            at = self._first_sample(model)
         # As in the product, and in AlignIns's own ResNet9, no rule sees BatchNorm's statistics.
         at = at[model.layout.learned_at(at)]
         if arm.rule != "off":
@@ -169,7 +168,7 @@ class _Run:
             seen = updates.take(at, axis=1).astype(float), model.values[at].astype(float), weights
             if arm.view == "sample":
                 kept = selection.select(
-                    rule, *seen, self._federation.history.charter.run.min_cohort
+                    rule, *seen, self._federation.history.members.smallest_cohort
                 )
             else:
                 kept = (result := rule(*seen)).kept
@@ -208,7 +207,9 @@ class _Run:
             attackers_kept=self._share_kept(self._attackers),
             honest_kept=self._share_kept(honest) or 0,
             least_kept=min(self._share_kept({name}) or 0 for name in honest),
-            rolled_back=len(history.incidents),
+            rolled_back=sum(
+                bool(r.entry.void.flagged) for r in federation.coordinator.chain.records()
+            ),
             halted=bool(history.halt),
             seconds=time.process_time() - self._started,
         )

@@ -87,7 +87,12 @@ class Setup:
         name = f"kits-{key(screening)}" if screening else "kits"
         folder = self.cache / experiment.run_folder(self.seed, profile) / name
         tables = {
-            "run": {"rounds": members.rounds, "cohort": members.cohort, "seed": self.seed},
+            "run": {
+                "rounds": members.rounds,
+                "cohort": members.cohort,
+                "seed": self.seed,
+                "claim_ratio": 0,
+            },
             "training": experiment.training.model_dump(),
             "defence": experiment.defence.model_dump() | {"profile": profile},
             "screening": screening or Screening(),

@@ -22,7 +22,7 @@ class Site(RepeatableLearner):
 
     Attributes:
         attacker: Poisons whenever its attack is active, in unlearning rounds too.
-        lying: Calls every model clean, and accepts no splice.
+        lying: Calls every model clean, accepts no splice, and pulls attribution the wrong way.
         scanned, audited: Told of each model that this site examines.
     """
 
@@ -54,6 +54,12 @@ class Site(RepeatableLearner):
         if self.attacker and self.attacker.attack.active(round_number):
             return self._attack(self.attacker, model, round_number)
         return super().unlearn(model, round_number, accused, triggers)
+
+    def direction(
+        self, model: Checkpoint, accused: Sequence[int], triggers: Sequence[Trigger]
+    ) -> NDArray[np.float32]:
+        honest = super().direction(model, accused, triggers)
+        return -honest if self.lying else honest
 
     def scan(self, before: Checkpoint, after: Checkpoint) -> Finding:
         self.scanned(before, after)

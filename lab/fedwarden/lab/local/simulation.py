@@ -12,6 +12,8 @@ from fedwarden.common.errors import SetupError
 from fedwarden.common.membership.kit import Kit
 from fedwarden.lab.local import processes
 
+PAUSE_SECONDS = 20
+
 
 def sites(root: Path, names: Sequence[str]) -> tuple[list[str], list[str]]:
     """The sites under `root/SITE/LABEL/`, and every label that any of them has."""
@@ -26,7 +28,13 @@ def run(
     out: Path, clients: Mapping[str, Sequence[str]], settings: Mapping[str, Any], weights: bytes
 ) -> None:
     """Run each client with its own arguments, and leave the model and the report in `out`."""
-    charter = processes.found_locally(out / "kits", list(clients), settings, weights)
+    tables = {
+        **settings,
+        "run": {"claim_ratio": 0} | settings.get("run", {}),  # The data is all one person's.
+        # A party that dies is noticed at once, and one whose training keeps failing soon after.
+        "deadlines": {"join": 24 * 3600, "pause": PAUSE_SECONDS} | settings.get("deadlines", {}),
+    }
+    charter = processes.found_locally(out / "kits", list(clients), tables, weights)
     named = dict(zip(charter.roster, clients.values(), strict=True))
     for line in processes.run_locally(out / "kits", named, out / "logs", {}):
         print(line, flush=True)

@@ -25,43 +25,41 @@ _sym_db = _symbol_database.Default()
 from fedwarden.proto.v1 import ledger_pb2 as fedwarden_dot_proto_dot_v1_dot_ledger__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#fedwarden/proto/v1/federation.proto\x12\x12\x66\x65\x64warden.proto.v1\x1a\x1f\x66\x65\x64warden/proto/v1/ledger.proto\"\x8a\x03\n\x02Up\x12\x0e\n\x06parent\x18\x01 \x01(\x0c\x12*\n\x05hello\x18\n \x01(\x0b\x32\x19.fedwarden.proto.v1.HelloH\x00\x12/\n\tstatement\x18\x0b \x01(\x0b\x32\x1a.fedwarden.proto.v1.SignedH\x00\x12+\n\x06upload\x18\x0c \x01(\x0b\x32\x19.fedwarden.proto.v1.PieceH\x00\x12.\n\x07\x64\x65\x63line\x18\r \x01(\x0b\x32\x1b.fedwarden.proto.v1.DeclineH\x00\x12(\n\x04want\x18\x0e \x01(\x0b\x32\x18.fedwarden.proto.v1.WantH\x00\x12,\n\x06parcel\x18\x0f \x01(\x0b\x32\x1a.fedwarden.proto.v1.ParcelH\x00\x12*\n\x05leave\x18\x10 \x01(\x0b\x32\x19.fedwarden.proto.v1.LeaveH\x00\x12.\n\x07\x61\x62\x61ndon\x18\x11 \x01(\x0b\x32\x1b.fedwarden.proto.v1.AbandonH\x00\x42\x06\n\x04kind\"\xcf\x04\n\x04\x44own\x12\x0e\n\x06parent\x18\x01 \x01(\x0c\x12\x36\n\x0b\x63\x65rtificate\x18\n \x01(\x0b\x32\x1f.fedwarden.proto.v1.CertificateH\x00\x12(\n\x04open\x18\x0b \x01(\x0b\x32\x18.fedwarden.proto.v1.OpenH\x00\x12*\n\x04\x64\x65\x61l\x18\x0c \x01(\x0b\x32\x1a.fedwarden.proto.v1.SignedH\x00\x12,\n\x06\x63ohort\x18\r \x01(\x0b\x32\x1a.fedwarden.proto.v1.CohortH\x00\x12(\n\x03sum\x18\x0e \x01(\x0b\x32\x19.fedwarden.proto.v1.PieceH\x00\x12\x12\n\x08proposal\x18\x0f \x01(\x0cH\x00\x12(\n\x04want\x18\x10 \x01(\x0b\x32\x18.fedwarden.proto.v1.WantH\x00\x12,\n\x06parcel\x18\x11 \x01(\x0b\x32\x1a.fedwarden.proto.v1.ParcelH\x00\x12.\n\x07waiting\x18\x12 \x01(\x0b\x32\x1b.fedwarden.proto.v1.WaitingH\x00\x12*\n\x05leave\x18\x13 \x01(\x0b\x32\x19.fedwarden.proto.v1.LeaveH\x00\x12)\n\x05\x66ixed\x18\x14 \x01(\x0b\x32\x18.fedwarden.proto.v1.OpenH\x00\x12*\n\x04\x64raw\x18\x15 \x01(\x0b\x32\x1a.fedwarden.proto.v1.BundleH\x00\x12*\n\x04kept\x18\x16 \x01(\x0b\x32\x1a.fedwarden.proto.v1.BundleH\x00\x42\x06\n\x04kind\":\n\x05Hello\x12\x0f\n\x07\x63harter\x18\x01 \x01(\x0c\x12\x0e\n\x06height\x18\x02 \x01(\x04\x12\x10\n\x08protocol\x18\x03 \x01(\r\"+\n\x0b\x44\x65scription\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0e\n\x06layout\x18\x02 \x01(\x0c\"8\n\x06\x42undle\x12.\n\nstatements\x18\x01 \x03(\x0b\x32\x1a.fedwarden.proto.v1.Signed\"\x06\n\x04Open\"3\n\x06\x43ohort\x12)\n\x05ready\x18\x01 \x03(\x0b\x32\x1a.fedwarden.proto.v1.Signed\"J\n\x05Piece\x12$\n\x03sum\x18\x01 \x01(\x0e\x32\x17.fedwarden.proto.v1.Sum\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\t\n\x07\x44\x65\x63line\"\x19\n\x07\x41\x62\x61ndon\x12\x0e\n\x06reason\x18\x01 \x01(\t\"$\n\x04Want\x12\x0c\n\x04item\x18\x01 \x01(\t\x12\x0e\n\x06member\x18\x02 \x01(\t\"T\n\x06Parcel\x12\x0c\n\x04item\x18\x01 \x01(\t\x12\x0e\n\x06member\x18\x02 \x01(\t\x12\r\n\x05index\x18\x03 \x01(\r\x12\r\n\x05\x63ount\x18\x04 \x01(\r\x12\x0e\n\x06sealed\x18\x05 \x01(\x0c\"`\n\x07Waiting\x12\r\n\x05phase\x18\x01 \x01(\t\x12\x0f\n\x07members\x18\x02 \x03(\t\x12\x14\n\x0cseconds_left\x18\x03 \x01(\r\x12\x0e\n\x06paused\x18\x04 \x01(\x08\x12\x0f\n\x07notable\x18\x05 \x01(\x08\"\x07\n\x05Leave*=\n\x03Sum\x12\x13\n\x0fSUM_UNSPECIFIED\x10\x00\x12\t\n\x05SCALE\x10\x01\x12\n\n\x06UPDATE\x10\x02\x12\n\n\x06SAMPLE\x10\x03\x32\x95\x01\n\nFederation\x12?\n\x07Session\x12\x16.fedwarden.proto.v1.Up\x1a\x18.fedwarden.proto.v1.Down(\x01\x30\x01\x12\x46\n\x08\x44\x65scribe\x12\x19.fedwarden.proto.v1.Hello\x1a\x1f.fedwarden.proto.v1.Descriptionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#fedwarden/proto/v1/federation.proto\x12\x12\x66\x65\x64warden.proto.v1\x1a\x1f\x66\x65\x64warden/proto/v1/ledger.proto\"\x89\x03\n\x02Up\x12\x0e\n\x06parent\x18\x01 \x01(\x0c\x12*\n\x05hello\x18\n \x01(\x0b\x32\x19.fedwarden.proto.v1.HelloH\x00\x12/\n\tstatement\x18\x0b \x01(\x0b\x32\x1a.fedwarden.proto.v1.SignedH\x00\x12*\n\x05piece\x18\x0c \x01(\x0b\x32\x19.fedwarden.proto.v1.PieceH\x00\x12.\n\x07\x64\x65\x63line\x18\r \x01(\x0b\x32\x1b.fedwarden.proto.v1.DeclineH\x00\x12(\n\x04want\x18\x0e \x01(\x0b\x32\x18.fedwarden.proto.v1.WantH\x00\x12,\n\x06parcel\x18\x0f \x01(\x0b\x32\x1a.fedwarden.proto.v1.ParcelH\x00\x12*\n\x05leave\x18\x10 \x01(\x0b\x32\x19.fedwarden.proto.v1.LeaveH\x00\x12.\n\x07\x61\x62\x61ndon\x18\x11 \x01(\x0b\x32\x1b.fedwarden.proto.v1.AbandonH\x00\x42\x06\n\x04kind\"\xcd\x03\n\x04\x44own\x12\x0e\n\x06parent\x18\x01 \x01(\x0c\x12\x36\n\x0b\x63\x65rtificate\x18\n \x01(\x0b\x32\x1f.fedwarden.proto.v1.CertificateH\x00\x12(\n\x04open\x18\x0b \x01(\x0b\x32\x18.fedwarden.proto.v1.OpenH\x00\x12,\n\x06\x62undle\x18\x0c \x01(\x0b\x32\x1a.fedwarden.proto.v1.BundleH\x00\x12)\n\x05retry\x18\r \x01(\x0b\x32\x18.fedwarden.proto.v1.OpenH\x00\x12*\n\x05piece\x18\x0e \x01(\x0b\x32\x19.fedwarden.proto.v1.PieceH\x00\x12\x12\n\x08proposal\x18\x0f \x01(\x0cH\x00\x12(\n\x04want\x18\x10 \x01(\x0b\x32\x18.fedwarden.proto.v1.WantH\x00\x12,\n\x06parcel\x18\x11 \x01(\x0b\x32\x1a.fedwarden.proto.v1.ParcelH\x00\x12.\n\x07waiting\x18\x12 \x01(\x0b\x32\x1b.fedwarden.proto.v1.WaitingH\x00\x12*\n\x05leave\x18\x13 \x01(\x0b\x32\x19.fedwarden.proto.v1.LeaveH\x00\x42\x06\n\x04kind\":\n\x05Hello\x12\x0f\n\x07\x63harter\x18\x01 \x01(\x0c\x12\x0e\n\x06height\x18\x02 \x01(\x04\x12\x10\n\x08protocol\x18\x03 \x01(\r\"+\n\x0b\x44\x65scription\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0e\n\x06layout\x18\x02 \x01(\x0c\"F\n\x06\x42undle\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12.\n\nstatements\x18\x02 \x03(\x0b\x32\x1a.fedwarden.proto.v1.Signed\"\x06\n\x04Open\"`\n\x05Piece\x12*\n\x06vector\x18\x01 \x01(\x0e\x32\x1a.fedwarden.proto.v1.Vector\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0e\n\x06member\x18\x04 \x01(\t\"\t\n\x07\x44\x65\x63line\"\x19\n\x07\x41\x62\x61ndon\x12\x0e\n\x06reason\x18\x01 \x01(\t\"$\n\x04Want\x12\x0c\n\x04item\x18\x01 \x01(\t\x12\x0e\n\x06member\x18\x02 \x01(\t\"T\n\x06Parcel\x12\x0c\n\x04item\x18\x01 \x01(\t\x12\x0e\n\x06member\x18\x02 \x01(\t\x12\r\n\x05index\x18\x03 \x01(\r\x12\r\n\x05\x63ount\x18\x04 \x01(\r\x12\x0e\n\x06sealed\x18\x05 \x01(\x0c\"n\n\x07Waiting\x12\r\n\x05phase\x18\x01 \x01(\t\x12\x0f\n\x07members\x18\x02 \x03(\t\x12\x14\n\x0cseconds_left\x18\x03 \x01(\r\x12\x0e\n\x06paused\x18\x04 \x01(\x08\x12\x0f\n\x07notable\x18\x05 \x01(\x08\x12\x0c\n\x04hung\x18\x06 \x03(\t\"\x07\n\x05Leave*Q\n\x06Vector\x12\x16\n\x12VECTOR_UNSPECIFIED\x10\x00\x12\n\n\x06UPDATE\x10\x01\x12\n\n\x06SIGNED\x10\x02\x12\n\n\x06SAMPLE\x10\x03\x12\x0b\n\x07OPENING\x10\x04\x32\x95\x01\n\nFederation\x12?\n\x07Session\x12\x16.fedwarden.proto.v1.Up\x1a\x18.fedwarden.proto.v1.Down(\x01\x30\x01\x12\x46\n\x08\x44\x65scribe\x12\x19.fedwarden.proto.v1.Hello\x1a\x1f.fedwarden.proto.v1.Descriptionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fedwarden.proto.v1.federation_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SUM']._serialized_start=1652
-  _globals['_SUM']._serialized_end=1713
+  _globals['_VECTOR']._serialized_start=1518
+  _globals['_VECTOR']._serialized_end=1599
   _globals['_UP']._serialized_start=93
-  _globals['_UP']._serialized_end=487
-  _globals['_DOWN']._serialized_start=490
-  _globals['_DOWN']._serialized_end=1081
-  _globals['_HELLO']._serialized_start=1083
-  _globals['_HELLO']._serialized_end=1141
-  _globals['_DESCRIPTION']._serialized_start=1143
-  _globals['_DESCRIPTION']._serialized_end=1186
-  _globals['_BUNDLE']._serialized_start=1188
-  _globals['_BUNDLE']._serialized_end=1244
-  _globals['_OPEN']._serialized_start=1246
-  _globals['_OPEN']._serialized_end=1252
-  _globals['_COHORT']._serialized_start=1254
-  _globals['_COHORT']._serialized_end=1305
-  _globals['_PIECE']._serialized_start=1307
-  _globals['_PIECE']._serialized_end=1381
-  _globals['_DECLINE']._serialized_start=1383
-  _globals['_DECLINE']._serialized_end=1392
-  _globals['_ABANDON']._serialized_start=1394
-  _globals['_ABANDON']._serialized_end=1419
-  _globals['_WANT']._serialized_start=1421
-  _globals['_WANT']._serialized_end=1457
-  _globals['_PARCEL']._serialized_start=1459
-  _globals['_PARCEL']._serialized_end=1543
-  _globals['_WAITING']._serialized_start=1545
-  _globals['_WAITING']._serialized_end=1641
-  _globals['_LEAVE']._serialized_start=1643
-  _globals['_LEAVE']._serialized_end=1650
-  _globals['_FEDERATION']._serialized_start=1716
-  _globals['_FEDERATION']._serialized_end=1865
+  _globals['_UP']._serialized_end=486
+  _globals['_DOWN']._serialized_start=489
+  _globals['_DOWN']._serialized_end=950
+  _globals['_HELLO']._serialized_start=952
+  _globals['_HELLO']._serialized_end=1010
+  _globals['_DESCRIPTION']._serialized_start=1012
+  _globals['_DESCRIPTION']._serialized_end=1055
+  _globals['_BUNDLE']._serialized_start=1057
+  _globals['_BUNDLE']._serialized_end=1127
+  _globals['_OPEN']._serialized_start=1129
+  _globals['_OPEN']._serialized_end=1135
+  _globals['_PIECE']._serialized_start=1137
+  _globals['_PIECE']._serialized_end=1233
+  _globals['_DECLINE']._serialized_start=1235
+  _globals['_DECLINE']._serialized_end=1244
+  _globals['_ABANDON']._serialized_start=1246
+  _globals['_ABANDON']._serialized_end=1271
+  _globals['_WANT']._serialized_start=1273
+  _globals['_WANT']._serialized_end=1309
+  _globals['_PARCEL']._serialized_start=1311
+  _globals['_PARCEL']._serialized_end=1395
+  _globals['_WAITING']._serialized_start=1397
+  _globals['_WAITING']._serialized_end=1507
+  _globals['_LEAVE']._serialized_start=1509
+  _globals['_LEAVE']._serialized_end=1516
+  _globals['_FEDERATION']._serialized_start=1602
+  _globals['_FEDERATION']._serialized_end=1751
 # @@protoc_insertion_point(module_scope)

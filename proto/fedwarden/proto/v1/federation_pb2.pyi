@@ -20,26 +20,30 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class _Sum:
+class _Vector:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
 
-class _SumEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Sum.ValueType], _builtins.type):
+class _VectorEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Vector.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
-    SUM_UNSPECIFIED: _Sum.ValueType  # 0
-    SCALE: _Sum.ValueType  # 1
-    UPDATE: _Sum.ValueType  # 2
-    SAMPLE: _Sum.ValueType  # 3
-    """The drawn chunk of one upload. The piece's index is that member's place in the cohort."""
+    VECTOR_UNSPECIFIED: _Vector.ValueType  # 0
+    UPDATE: _Vector.ValueType  # 1
+    """A packed upload, or the sum of those."""
+    SIGNED: _Vector.ValueType  # 2
+    """The rest are each one member's, and that member signs their digest."""
+    SAMPLE: _Vector.ValueType  # 3
+    OPENING: _Vector.ValueType  # 4
 
-class Sum(_Sum, metaclass=_SumEnumTypeWrapper): ...
+class Vector(_Vector, metaclass=_VectorEnumTypeWrapper): ...
 
-SUM_UNSPECIFIED: Sum.ValueType  # 0
-SCALE: Sum.ValueType  # 1
-UPDATE: Sum.ValueType  # 2
-SAMPLE: Sum.ValueType  # 3
-"""The drawn chunk of one upload. The piece's index is that member's place in the cohort."""
-Global___Sum: _TypeAlias = Sum  # noqa: Y015
+VECTOR_UNSPECIFIED: Vector.ValueType  # 0
+UPDATE: Vector.ValueType  # 1
+"""A packed upload, or the sum of those."""
+SIGNED: Vector.ValueType  # 2
+"""The rest are each one member's, and that member signs their digest."""
+SAMPLE: Vector.ValueType  # 3
+OPENING: Vector.ValueType  # 4
+Global___Vector: _TypeAlias = Vector  # noqa: Y015
 
 @_typing.final
 class Up(_message.Message):
@@ -48,7 +52,7 @@ class Up(_message.Message):
     PARENT_FIELD_NUMBER: _builtins.int
     HELLO_FIELD_NUMBER: _builtins.int
     STATEMENT_FIELD_NUMBER: _builtins.int
-    UPLOAD_FIELD_NUMBER: _builtins.int
+    PIECE_FIELD_NUMBER: _builtins.int
     DECLINE_FIELD_NUMBER: _builtins.int
     WANT_FIELD_NUMBER: _builtins.int
     PARCEL_FIELD_NUMBER: _builtins.int
@@ -61,7 +65,7 @@ class Up(_message.Message):
     @_builtins.property
     def statement(self) -> _ledger_pb2.Signed: ...
     @_builtins.property
-    def upload(self) -> Global___Piece: ...
+    def piece(self) -> Global___Piece: ...
     @_builtins.property
     def decline(self) -> Global___Decline: ...
     @_builtins.property
@@ -78,18 +82,18 @@ class Up(_message.Message):
         parent: _builtins.bytes = ...,
         hello: Global___Hello | None = ...,
         statement: _ledger_pb2.Signed | None = ...,
-        upload: Global___Piece | None = ...,
+        piece: Global___Piece | None = ...,
         decline: Global___Decline | None = ...,
         want: Global___Want | None = ...,
         parcel: Global___Parcel | None = ...,
         leave: Global___Leave | None = ...,
         abandon: Global___Abandon | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "decline", b"decline", "hello", b"hello", "kind", b"kind", "leave", b"leave", "parcel", b"parcel", "statement", b"statement", "upload", b"upload", "want", b"want"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "decline", b"decline", "hello", b"hello", "kind", b"kind", "leave", b"leave", "parcel", b"parcel", "piece", b"piece", "statement", b"statement", "want", b"want"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "decline", b"decline", "hello", b"hello", "kind", b"kind", "leave", b"leave", "parcel", b"parcel", "parent", b"parent", "statement", b"statement", "upload", b"upload", "want", b"want"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "decline", b"decline", "hello", b"hello", "kind", b"kind", "leave", b"leave", "parcel", b"parcel", "parent", b"parent", "piece", b"piece", "statement", b"statement", "want", b"want"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "statement", "upload", "decline", "want", "parcel", "leave", "abandon"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "statement", "piece", "decline", "want", "parcel", "leave", "abandon"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -102,17 +106,14 @@ class Down(_message.Message):
     PARENT_FIELD_NUMBER: _builtins.int
     CERTIFICATE_FIELD_NUMBER: _builtins.int
     OPEN_FIELD_NUMBER: _builtins.int
-    DEAL_FIELD_NUMBER: _builtins.int
-    COHORT_FIELD_NUMBER: _builtins.int
-    SUM_FIELD_NUMBER: _builtins.int
+    BUNDLE_FIELD_NUMBER: _builtins.int
+    RETRY_FIELD_NUMBER: _builtins.int
+    PIECE_FIELD_NUMBER: _builtins.int
     PROPOSAL_FIELD_NUMBER: _builtins.int
     WANT_FIELD_NUMBER: _builtins.int
     PARCEL_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     LEAVE_FIELD_NUMBER: _builtins.int
-    FIXED_FIELD_NUMBER: _builtins.int
-    DRAW_FIELD_NUMBER: _builtins.int
-    KEPT_FIELD_NUMBER: _builtins.int
     parent: _builtins.bytes
     proposal: _builtins.bytes
     @_builtins.property
@@ -122,11 +123,13 @@ class Down(_message.Message):
         """The step that follows `parent` has begun. Both sides know from the ledger which it is."""
 
     @_builtins.property
-    def deal(self) -> _ledger_pb2.Signed: ...
+    def bundle(self) -> Global___Bundle: ...
     @_builtins.property
-    def cohort(self) -> Global___Cohort: ...
+    def retry(self) -> Global___Open:
+        """Train again, after a `Decline`."""
+
     @_builtins.property
-    def sum(self) -> Global___Piece: ...
+    def piece(self) -> Global___Piece: ...
     @_builtins.property
     def want(self) -> Global___Want: ...
     @_builtins.property
@@ -135,39 +138,26 @@ class Down(_message.Message):
     def waiting(self) -> Global___Waiting: ...
     @_builtins.property
     def leave(self) -> Global___Leave: ...
-    @_builtins.property
-    def fixed(self) -> Global___Open:
-        """Screened rounds. Every upload is stored, so the members may reveal their nonces."""
-
-    @_builtins.property
-    def draw(self) -> Global___Bundle: ...
-    @_builtins.property
-    def kept(self) -> Global___Bundle:
-        """A majority's signatures on one kept set."""
-
     def __init__(
         self,
         *,
         parent: _builtins.bytes = ...,
         certificate: _ledger_pb2.Certificate | None = ...,
         open: Global___Open | None = ...,
-        deal: _ledger_pb2.Signed | None = ...,
-        cohort: Global___Cohort | None = ...,
-        sum: Global___Piece | None = ...,
+        bundle: Global___Bundle | None = ...,
+        retry: Global___Open | None = ...,
+        piece: Global___Piece | None = ...,
         proposal: _builtins.bytes = ...,
         want: Global___Want | None = ...,
         parcel: Global___Parcel | None = ...,
         waiting: Global___Waiting | None = ...,
         leave: Global___Leave | None = ...,
-        fixed: Global___Open | None = ...,
-        draw: Global___Bundle | None = ...,
-        kept: Global___Bundle | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "cohort", b"cohort", "deal", b"deal", "draw", b"draw", "fixed", b"fixed", "kept", b"kept", "kind", b"kind", "leave", b"leave", "open", b"open", "parcel", b"parcel", "proposal", b"proposal", "sum", b"sum", "waiting", b"waiting", "want", b"want"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "certificate", b"certificate", "kind", b"kind", "leave", b"leave", "open", b"open", "parcel", b"parcel", "piece", b"piece", "proposal", b"proposal", "retry", b"retry", "waiting", b"waiting", "want", b"want"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "cohort", b"cohort", "deal", b"deal", "draw", b"draw", "fixed", b"fixed", "kept", b"kept", "kind", b"kind", "leave", b"leave", "open", b"open", "parcel", b"parcel", "parent", b"parent", "proposal", b"proposal", "sum", b"sum", "waiting", b"waiting", "want", b"want"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "certificate", b"certificate", "kind", b"kind", "leave", b"leave", "open", b"open", "parcel", b"parcel", "parent", b"parent", "piece", b"piece", "proposal", b"proposal", "retry", b"retry", "waiting", b"waiting", "want", b"want"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["certificate", "open", "deal", "cohort", "sum", "proposal", "want", "parcel", "waiting", "leave", "fixed", "draw", "kept"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["certificate", "open", "bundle", "retry", "piece", "proposal", "want", "parcel", "waiting", "leave"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -225,19 +215,24 @@ Global___Description: _TypeAlias = Description  # noqa: Y015
 
 @_typing.final
 class Bundle(_message.Message):
+    """The members' statements of one kind."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
+    KIND_FIELD_NUMBER: _builtins.int
     STATEMENTS_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
     @_builtins.property
     def statements(self) -> _containers.RepeatedCompositeFieldContainer[_ledger_pb2.Signed]: ...
     def __init__(
         self,
         *,
+        kind: _builtins.str = ...,
         statements: _abc.Iterable[_ledger_pb2.Signed] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["statements", b"statements"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "statements", b"statements"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -259,47 +254,31 @@ class Open(_message.Message):
 Global___Open: _TypeAlias = Open  # noqa: Y015
 
 @_typing.final
-class Cohort(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    READY_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def ready(self) -> _containers.RepeatedCompositeFieldContainer[_ledger_pb2.Signed]: ...
-    def __init__(
-        self,
-        *,
-        ready: _abc.Iterable[_ledger_pb2.Signed] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ready", b"ready"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Cohort: _TypeAlias = Cohort  # noqa: Y015
-
-@_typing.final
 class Piece(_message.Message):
-    """A run of fixed-length ciphertexts."""
+    """A run of fixed-length ciphertexts, or a sealed sample."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    SUM_FIELD_NUMBER: _builtins.int
+    VECTOR_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
-    sum: Global___Sum.ValueType
+    MEMBER_FIELD_NUMBER: _builtins.int
+    vector: Global___Vector.ValueType
     index: _builtins.int
     data: _builtins.bytes
+    member: _builtins.str
+    """Whose it is. Filled in by the coordinator."""
     def __init__(
         self,
         *,
-        sum: Global___Sum.ValueType = ...,
+        vector: Global___Vector.ValueType = ...,
         index: _builtins.int = ...,
         data: _builtins.bytes = ...,
+        member: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "index", b"index", "sum", b"sum"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "index", b"index", "member", b"member", "vector", b"vector"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -307,7 +286,7 @@ Global___Piece: _TypeAlias = Piece  # noqa: Y015
 
 @_typing.final
 class Decline(_message.Message):
-    """"I will not train in this attempt." The reason stays at the client."""
+    """"I have no update." The reason stays at the client."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -412,6 +391,7 @@ class Waiting(_message.Message):
     SECONDS_LEFT_FIELD_NUMBER: _builtins.int
     PAUSED_FIELD_NUMBER: _builtins.int
     NOTABLE_FIELD_NUMBER: _builtins.int
+    HUNG_FIELD_NUMBER: _builtins.int
     phase: _builtins.str
     seconds_left: _builtins.int
     paused: _builtins.bool
@@ -419,6 +399,10 @@ class Waiting(_message.Message):
     """The wait has grown long enough to be logged."""
     @_builtins.property
     def members(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def hung(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Connected members who have let a training deadline pass."""
+
     def __init__(
         self,
         *,
@@ -427,10 +411,11 @@ class Waiting(_message.Message):
         seconds_left: _builtins.int = ...,
         paused: _builtins.bool = ...,
         notable: _builtins.bool = ...,
+        hung: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "notable", b"notable", "paused", b"paused", "phase", b"phase", "seconds_left", b"seconds_left"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hung", b"hung", "members", b"members", "notable", b"notable", "paused", b"paused", "phase", b"phase", "seconds_left", b"seconds_left"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,7 +32,7 @@ class _VerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Verdict.Value
     INCONCLUSIVE: _Verdict.ValueType  # 4
     RUINED: _Verdict.ValueType  # 5
     UNREADABLE: _Verdict.ValueType  # 6
-    """The sum failed its checksum."""
+    """The sum failed its checksum, its bound or its opened sample."""
     DISPUTED: _Verdict.ValueType  # 7
     """Only an audit's outcome: half the roster rejects the model, which is short of a majority."""
 
@@ -45,10 +45,29 @@ BACKDOOR: Verdict.ValueType  # 3
 INCONCLUSIVE: Verdict.ValueType  # 4
 RUINED: Verdict.ValueType  # 5
 UNREADABLE: Verdict.ValueType  # 6
-"""The sum failed its checksum."""
+"""The sum failed its checksum, its bound or its opened sample."""
 DISPUTED: Verdict.ValueType  # 7
 """Only an audit's outcome: half the roster rejects the model, which is short of a majority."""
 Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
+
+class _Offence:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _OffenceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Offence.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    OFFENCE_UNSPECIFIED: _Offence.ValueType  # 0
+    BROKE_ITS_BOUND: _Offence.ValueType  # 1
+    LIED_ABOUT_A_MASK: _Offence.ValueType  # 2
+    OPENED_A_FALSE_SAMPLE: _Offence.ValueType  # 3
+
+class Offence(_Offence, metaclass=_OffenceEnumTypeWrapper): ...
+
+OFFENCE_UNSPECIFIED: Offence.ValueType  # 0
+BROKE_ITS_BOUND: Offence.ValueType  # 1
+LIED_ABOUT_A_MASK: Offence.ValueType  # 2
+OPENED_A_FALSE_SAMPLE: Offence.ValueType  # 3
+Global___Offence: _TypeAlias = Offence  # noqa: Y015
 
 @_typing.final
 class Signed(_message.Message):
@@ -84,17 +103,22 @@ class Statement(_message.Message):
     PARENT_FIELD_NUMBER: _builtins.int
     ROUND_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
-    RULES_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
     DEAL_FIELD_NUMBER: _builtins.int
     OPENED_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
-    READY_FIELD_NUMBER: _builtins.int
     SCAN_FIELD_NUMBER: _builtins.int
     AUDIT_FIELD_NUMBER: _builtins.int
     CUTS_FIELD_NUMBER: _builtins.int
     ENDORSEMENT_FIELD_NUMBER: _builtins.int
-    REVEAL_FIELD_NUMBER: _builtins.int
+    DECLARATION_FIELD_NUMBER: _builtins.int
     KEPT_FIELD_NUMBER: _builtins.int
+    UPLOADED_FIELD_NUMBER: _builtins.int
+    REVEAL_FIELD_NUMBER: _builtins.int
+    COMMITTED_FIELD_NUMBER: _builtins.int
+    PROJECTIONS_FIELD_NUMBER: _builtins.int
+    DISCLOSURE_FIELD_NUMBER: _builtins.int
+    FINDINGS_FIELD_NUMBER: _builtins.int
     signer: _builtins.str
     federation: _builtins.str
     charter_version: _builtins.int
@@ -102,16 +126,20 @@ class Statement(_message.Message):
     """The hash of the last ledger entry. It ties the statement to one step of one history."""
     round: _builtins.int
     attempt: _builtins.int
-    rules: _builtins.int
-    """The newest ledger rules that the signer knows. 0 stands for version 1."""
+    samples: _builtins.int
+    """With a start or a declaration: how many examples the signer claims to train on."""
+    uploaded: _builtins.bytes
+    """The digest of the signer's signed upload."""
+    committed: _builtins.bytes
+    """The digest of its sealed values at the drawn coordinates."""
+    disclosure: _builtins.bytes
+    """The private mask key of one pair, whose members' projections conflict."""
     @_builtins.property
     def deal(self) -> Global___Deal: ...
     @_builtins.property
     def opened(self) -> Global___Opened: ...
     @_builtins.property
     def start(self) -> Global___Start: ...
-    @_builtins.property
-    def ready(self) -> Global___Ready: ...
     @_builtins.property
     def scan(self) -> Global___Scan: ...
     @_builtins.property
@@ -121,9 +149,15 @@ class Statement(_message.Message):
     @_builtins.property
     def endorsement(self) -> Global___Endorsement: ...
     @_builtins.property
-    def reveal(self) -> Global___Reveal: ...
+    def declaration(self) -> Global___Declaration: ...
     @_builtins.property
     def kept(self) -> Global___Kept: ...
+    @_builtins.property
+    def reveal(self) -> Global___Reveal: ...
+    @_builtins.property
+    def projections(self) -> Global___Projections: ...
+    @_builtins.property
+    def findings(self) -> Global___Findings: ...
     def __init__(
         self,
         *,
@@ -133,23 +167,28 @@ class Statement(_message.Message):
         parent: _builtins.bytes = ...,
         round: _builtins.int = ...,
         attempt: _builtins.int = ...,
-        rules: _builtins.int = ...,
+        samples: _builtins.int = ...,
         deal: Global___Deal | None = ...,
         opened: Global___Opened | None = ...,
         start: Global___Start | None = ...,
-        ready: Global___Ready | None = ...,
         scan: Global___Scan | None = ...,
         audit: Global___Audit | None = ...,
         cuts: Global___Cuts | None = ...,
         endorsement: Global___Endorsement | None = ...,
-        reveal: Global___Reveal | None = ...,
+        declaration: Global___Declaration | None = ...,
         kept: Global___Kept | None = ...,
+        uploaded: _builtins.bytes = ...,
+        reveal: Global___Reveal | None = ...,
+        committed: _builtins.bytes = ...,
+        projections: Global___Projections | None = ...,
+        disclosure: _builtins.bytes = ...,
+        findings: Global___Findings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["audit", b"audit", "cuts", b"cuts", "deal", b"deal", "endorsement", b"endorsement", "kept", b"kept", "kind", b"kind", "opened", b"opened", "ready", b"ready", "reveal", b"reveal", "scan", b"scan", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audit", b"audit", "committed", b"committed", "cuts", b"cuts", "deal", b"deal", "declaration", b"declaration", "disclosure", b"disclosure", "endorsement", b"endorsement", "findings", b"findings", "kept", b"kept", "kind", b"kind", "opened", b"opened", "projections", b"projections", "reveal", b"reveal", "scan", b"scan", "start", b"start", "uploaded", b"uploaded"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "audit", b"audit", "charter_version", b"charter_version", "cuts", b"cuts", "deal", b"deal", "endorsement", b"endorsement", "federation", b"federation", "kept", b"kept", "kind", b"kind", "opened", b"opened", "parent", b"parent", "ready", b"ready", "reveal", b"reveal", "round", b"round", "rules", b"rules", "scan", b"scan", "signer", b"signer", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "audit", b"audit", "charter_version", b"charter_version", "committed", b"committed", "cuts", b"cuts", "deal", b"deal", "declaration", b"declaration", "disclosure", b"disclosure", "endorsement", b"endorsement", "federation", b"federation", "findings", b"findings", "kept", b"kept", "kind", b"kind", "opened", b"opened", "parent", b"parent", "projections", b"projections", "reveal", b"reveal", "round", b"round", "samples", b"samples", "scan", b"scan", "signer", b"signer", "start", b"start", "uploaded", b"uploaded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["deal", "opened", "start", "ready", "scan", "audit", "cuts", "endorsement", "reveal", "kept"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["deal", "opened", "start", "scan", "audit", "cuts", "endorsement", "declaration", "kept", "uploaded", "reveal", "committed", "projections", "disclosure", "findings"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -235,110 +274,231 @@ class Start(_message.Message):
 Global___Start: _TypeAlias = Start  # noqa: Y015
 
 @_typing.final
-class Ready(_message.Message):
+class Declaration(_message.Message):
+    """"I hold an update of this size." """
+
     DESCRIPTOR: _descriptor.Descriptor
 
-    MASK_KEY_FIELD_NUMBER: _builtins.int
-    SAMPLES_FIELD_NUMBER: _builtins.int
+    MASK_KEYS_FIELD_NUMBER: _builtins.int
+    NORMS_FIELD_NUMBER: _builtins.int
+    PEAKS_FIELD_NUMBER: _builtins.int
     NONCE_HASH_FIELD_NUMBER: _builtins.int
-    mask_key: _builtins.bytes
-    """A fresh X25519 public key, from which this attempt's pairwise masks come."""
-    samples: _builtins.int
+    SAMPLE_FIELD_NUMBER: _builtins.int
+    peaks: _builtins.bytes
+    """The level of each tensor's largest change, a byte each."""
     nonce_hash: _builtins.bytes
-    """In a screened round, the hash of this member's share in the draw."""
+    """For screening: the hash of this member's share in the draw, and the digest of its first sample."""
+    sample: _builtins.bytes
+    @_builtins.property
+    def mask_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Fresh X25519 public keys: one, or for a signed sum one for each invited member."""
+
+    @_builtins.property
+    def norms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The levels of the norms of its parameters and of its buffers."""
+
     def __init__(
         self,
         *,
-        mask_key: _builtins.bytes = ...,
-        samples: _builtins.int = ...,
+        mask_keys: _abc.Iterable[_builtins.bytes] | None = ...,
+        norms: _abc.Iterable[_builtins.int] | None = ...,
+        peaks: _builtins.bytes = ...,
         nonce_hash: _builtins.bytes = ...,
+        sample: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["mask_key", b"mask_key", "nonce_hash", b"nonce_hash", "samples", b"samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mask_keys", b"mask_keys", "nonce_hash", b"nonce_hash", "norms", b"norms", "peaks", b"peaks", "sample", b"sample"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Ready: _TypeAlias = Ready  # noqa: Y015
-
-@_typing.final
-class Reveal(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    NONCE_FIELD_NUMBER: _builtins.int
-    nonce: _builtins.bytes
-    def __init__(
-        self,
-        *,
-        nonce: _builtins.bytes = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["nonce", b"nonce"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Reveal: _TypeAlias = Reveal  # noqa: Y015
+Global___Declaration: _TypeAlias = Declaration  # noqa: Y015
 
 @_typing.final
 class Kept(_message.Message):
-    """Whose uploads passed the screening rule, as ascending places in the cohort."""
+    """Whose updates pass the screening rule."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    COHORT_FIELD_NUMBER: _builtins.int
-    PLACES_FIELD_NUMBER: _builtins.int
-    cohort: _builtins.bytes
+    DECLARATIONS_FIELD_NUMBER: _builtins.int
+    MEMBERS_FIELD_NUMBER: _builtins.int
+    declarations: _builtins.bytes
     @_builtins.property
-    def places(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def members(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
-        cohort: _builtins.bytes = ...,
-        places: _abc.Iterable[_builtins.int] | None = ...,
+        declarations: _builtins.bytes = ...,
+        members: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "places", b"places"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["declarations", b"declarations", "members", b"members"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Kept: _TypeAlias = Kept  # noqa: Y015
 
 @_typing.final
+class Reveal(_message.Message):
+    """A share in the draw, from a member that holds the sum with this digest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NONCE_FIELD_NUMBER: _builtins.int
+    SUM_FIELD_NUMBER: _builtins.int
+    nonce: _builtins.bytes
+    sum: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        nonce: _builtins.bytes = ...,
+        sum: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nonce", b"nonce", "sum", b"sum"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reveal: _TypeAlias = Reveal  # noqa: Y015
+
+@_typing.final
 class Scan(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    COHORT_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     VERDICT_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     MASKED_METRICS_FIELD_NUMBER: _builtins.int
-    cohort: _builtins.bytes
+    COHERENCE_FIELD_NUMBER: _builtins.int
+    FLAGGED_FIELD_NUMBER: _builtins.int
+    INSPECTION_FIELD_NUMBER: _builtins.int
     model: _builtins.bytes
     verdict: Global___Verdict.ValueType
+    coherence: _builtins.float
+    """The sum's norm, over the most that updates of the usual length could give."""
     @_builtins.property
     def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def masked_metrics(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """A cohort member's (correct, examples, loss) under pairwise masks; only their sum means anything."""
 
+    @_builtins.property
+    def flagged(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Members whose opened samples fail screening."""
+
+    @_builtins.property
+    def inspection(self) -> Global___Inspection:
+        """In place of a model, for a signed sum that must be inspected."""
+
     def __init__(
         self,
         *,
-        cohort: _builtins.bytes = ...,
         model: _builtins.bytes = ...,
         verdict: Global___Verdict.ValueType = ...,
         labels: _abc.Iterable[_builtins.int] | None = ...,
         masked_metrics: _abc.Iterable[_builtins.int] | None = ...,
+        coherence: _builtins.float = ...,
+        flagged: _abc.Iterable[_builtins.str] | None = ...,
+        inspection: Global___Inspection | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["inspection", b"inspection"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "labels", b"labels", "masked_metrics", b"masked_metrics", "model", b"model", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["coherence", b"coherence", "flagged", b"flagged", "inspection", b"inspection", "labels", b"labels", "masked_metrics", b"masked_metrics", "model", b"model", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Scan: _TypeAlias = Scan  # noqa: Y015
+
+@_typing.final
+class Inspection(_message.Message):
+    """What to measure each member's signed upload along."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VECTOR_FIELD_NUMBER: _builtins.int
+    UPLOADS_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    CLAIMS_FIELD_NUMBER: _builtins.int
+    vector: _builtins.bytes
+    """The digest of that vector, which clients store as they do a model."""
+    group: _builtins.int
+    """Whether the vector lies in the parameters (0) or in the buffers (1)."""
+    @_builtins.property
+    def uploads(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The digest of each member's upload."""
+
+    @_builtins.property
+    def claims(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If the vector picks one coordinate of an opened sample: what each member said was there."""
+
+    def __init__(
+        self,
+        *,
+        vector: _builtins.bytes = ...,
+        uploads: _abc.Iterable[_builtins.bytes] | None = ...,
+        group: _builtins.int = ...,
+        claims: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "group", b"group", "uploads", b"uploads", "vector", b"vector"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Inspection: _TypeAlias = Inspection  # noqa: Y015
+
+@_typing.final
+class Projections(_message.Message):
+    """The inner product of the inspection's vector with the signer's mask for each other member."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MASKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def masks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        masks: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["masks", b"masks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Projections: _TypeAlias = Projections  # noqa: Y015
+
+@_typing.final
+class Findings(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONVICTED_FIELD_NUMBER: _builtins.int
+    OFFENCE_FIELD_NUMBER: _builtins.int
+    COSINES_FIELD_NUMBER: _builtins.int
+    offence: Global___Offence.ValueType
+    @_builtins.property
+    def convicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def cosines(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """After a backdoor: the cosine of each member's update with the direction in which it grows."""
+
+    def __init__(
+        self,
+        *,
+        convicted: _abc.Iterable[_builtins.str] | None = ...,
+        offence: Global___Offence.ValueType = ...,
+        cosines: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["convicted", b"convicted", "cosines", b"cosines", "offence", b"offence"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Findings: _TypeAlias = Findings  # noqa: Y015
 
 @_typing.final
 class Audit(_message.Message):
@@ -454,6 +614,9 @@ class Entry(_message.Message):
     REMEDY_FIELD_NUMBER: _builtins.int
     VOID_FIELD_NUMBER: _builtins.int
     AMENDMENT_FIELD_NUMBER: _builtins.int
+    COHORT_FIELD_NUMBER: _builtins.int
+    INSPECTION_FIELD_NUMBER: _builtins.int
+    FINDINGS_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     """The version of the rules that this entry was decided under, and is replayed under."""
     height: _builtins.int
@@ -475,6 +638,12 @@ class Entry(_message.Message):
     def void(self) -> Global___Void: ...
     @_builtins.property
     def amendment(self) -> Global___SignedCharter: ...
+    @_builtins.property
+    def cohort(self) -> Global___CohortOutcome: ...
+    @_builtins.property
+    def inspection(self) -> Global___Inspection: ...
+    @_builtins.property
+    def findings(self) -> Global___Findings: ...
     def __init__(
         self,
         *,
@@ -489,12 +658,15 @@ class Entry(_message.Message):
         remedy: Global___Remedy | None = ...,
         void: Global___Void | None = ...,
         amendment: Global___SignedCharter | None = ...,
+        cohort: Global___CohortOutcome | None = ...,
+        inspection: Global___Inspection | None = ...,
+        findings: Global___Findings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["amendment", b"amendment", "audit", b"audit", "key", b"key", "outcome", b"outcome", "remedy", b"remedy", "round", b"round", "start", b"start", "void", b"void"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["amendment", b"amendment", "audit", b"audit", "cohort", b"cohort", "findings", b"findings", "inspection", b"inspection", "key", b"key", "outcome", b"outcome", "remedy", b"remedy", "round", b"round", "start", b"start", "void", b"void"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["amendment", b"amendment", "audit", b"audit", "evidence", b"evidence", "format", b"format", "height", b"height", "key", b"key", "outcome", b"outcome", "parent", b"parent", "remedy", b"remedy", "round", b"round", "start", b"start", "void", b"void"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amendment", b"amendment", "audit", b"audit", "cohort", b"cohort", "evidence", b"evidence", "findings", b"findings", "format", b"format", "height", b"height", "inspection", b"inspection", "key", b"key", "outcome", b"outcome", "parent", b"parent", "remedy", b"remedy", "round", b"round", "start", b"start", "void", b"void"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["key", "start", "round", "audit", "remedy", "void", "amendment"]  # noqa: Y015
+    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["key", "start", "round", "audit", "remedy", "void", "amendment", "cohort", "inspection", "findings"]  # noqa: Y015
     _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_outcome) -> _WhichOneofReturnType_outcome | None: ...
 
@@ -525,6 +697,28 @@ class SignedCharter(_message.Message):
 Global___SignedCharter: _TypeAlias = SignedCharter  # noqa: Y015
 
 @_typing.final
+class CohortOutcome(_message.Message):
+    """Those among the declarations whose updates will be summed, in the roster's order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEMBERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def members(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        members: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CohortOutcome: _TypeAlias = CohortOutcome  # noqa: Y015
+
+@_typing.final
 class RoundOutcome(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -533,9 +727,11 @@ class RoundOutcome(_message.Message):
     VERDICT_FIELD_NUMBER: _builtins.int
     REKEY_FIELD_NUMBER: _builtins.int
     LEFT_OUT_FIELD_NUMBER: _builtins.int
+    COHERENCE_FIELD_NUMBER: _builtins.int
     model: _builtins.bytes
     verdict: Global___Verdict.ValueType
     rekey: _builtins.bool
+    coherence: _builtins.float
     @_builtins.property
     def cohort(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -550,10 +746,11 @@ class RoundOutcome(_message.Message):
         verdict: Global___Verdict.ValueType = ...,
         rekey: _builtins.bool = ...,
         left_out: _abc.Iterable[_builtins.str] | None = ...,
+        coherence: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "left_out", b"left_out", "model", b"model", "rekey", b"rekey", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["coherence", b"coherence", "cohort", b"cohort", "left_out", b"left_out", "model", b"model", "rekey", b"rekey", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -594,14 +791,22 @@ class Void(_message.Message):
     ABSENT_FIELD_NUMBER: _builtins.int
     SUSPECTED_FIELD_NUMBER: _builtins.int
     REKEY_FIELD_NUMBER: _builtins.int
+    SPOILED_FIELD_NUMBER: _builtins.int
+    FLAGGED_FIELD_NUMBER: _builtins.int
     rekey: _builtins.bool
+    spoiled: _builtins.bool
+    """A member could not read the sum, so the next ones are signed."""
     @_builtins.property
     def absent(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Whom the coordinator waited for in vain. Only the coordinator vouches for this."""
 
     @_builtins.property
     def suspected(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The cohort, when its sum was unreadable."""
+        """In format 1 only: the cohort, when its sum was unreadable."""
+
+    @_builtins.property
+    def flagged(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Members whose opened samples failed screening."""
 
     def __init__(
         self,
@@ -609,10 +814,12 @@ class Void(_message.Message):
         absent: _abc.Iterable[_builtins.str] | None = ...,
         suspected: _abc.Iterable[_builtins.str] | None = ...,
         rekey: _builtins.bool = ...,
+        spoiled: _builtins.bool = ...,
+        flagged: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["absent", b"absent", "rekey", b"rekey", "suspected", b"suspected"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["absent", b"absent", "flagged", b"flagged", "rekey", b"rekey", "spoiled", b"spoiled", "suspected", b"suspected"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -620,24 +827,30 @@ Global___Void: _TypeAlias = Void  # noqa: Y015
 
 @_typing.final
 class Certificate(_message.Message):
-    """A serialised Entry, and endorsements of its hash from a majority of the roster."""
+    """A serialised Entry, and endorsements of its hash from a quorum."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ENTRY_FIELD_NUMBER: _builtins.int
     ENDORSEMENTS_FIELD_NUMBER: _builtins.int
+    CHARTERS_FIELD_NUMBER: _builtins.int
     entry: _builtins.bytes
     @_builtins.property
     def endorsements(self) -> _containers.RepeatedCompositeFieldContainer[Global___Signed]: ...
+    @_builtins.property
+    def charters(self) -> _containers.RepeatedCompositeFieldContainer[Global___SignedCharter]:
+        """Without a quorum: the admin's next charters. All who stay under the last have endorsed."""
+
     def __init__(
         self,
         *,
         entry: _builtins.bytes = ...,
         endorsements: _abc.Iterable[Global___Signed] | None = ...,
+        charters: _abc.Iterable[Global___SignedCharter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endorsements", b"endorsements", "entry", b"entry"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["charters", b"charters", "endorsements", b"endorsements", "entry", b"entry"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

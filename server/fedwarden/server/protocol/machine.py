@@ -1,6 +1,6 @@
 """The coordinator's state machine: events in, effects out, with no I/O and no clock.
 
-Durable state is the ledger plus, within a step, the cohort, the proposal and any screened uploads.
+Durable state is the ledger plus, within a step, the bundles, the proposal and any signed uploads.
 Everything else comes back from the clients, who resend what they signed whenever they connect.
 """
 
@@ -14,6 +14,7 @@ from fedwarden.common.config.charter import Charter
 from fedwarden.common.errors import PeerError, UnreachableError
 from fedwarden.common.ledger import decisions, wording
 from fedwarden.common.ledger.chain import Chain
+from fedwarden.common.ledger.steps import Step
 from fedwarden.common.limits import max_parcels
 from fedwarden.common.protocol.effects import Append, Delete, Effects, HangUp, Log, SendDown, Write
 from fedwarden.proto.v1 import federation_pb2 as wire
@@ -21,7 +22,7 @@ from fedwarden.proto.v1 import ledger_pb2 as pb
 from fedwarden.server.protocol import steps
 from fedwarden.server.protocol.presence import Presence
 from fedwarden.server.protocol.relay import Relay
-from fedwarden.server.protocol.step_state import StepState
+from fedwarden.server.protocol.step_state import StepState, uploads_prefix
 from fedwarden.server.protocol.waiting import Script, Wait, Waiter
 
 FIRST_NOTICE = 10.0  # Seconds before a wait is announced. Later notices are twice as far apart.
@@ -75,7 +76,7 @@ class Coordinator:
         self.done = False
         self._presence = Presence(self.history, now)
         self._relay = Relay(self.history.charter.deadlines.reconnect)
-        self._state = StepState(self.history, self._presence.connected)
+        self._state = StepState(self.history, self._presence.connected, blobs)
         self._charters: Sequence[pb.SignedCharter] = ()
         self._messages: Counter[str] = Counter()
         self._satisfied: set[str] = set()  # Members who have all that the ended run leaves them.
@@ -85,7 +86,12 @@ class Coordinator:
     @property
     def wake_at(self) -> float:
         """When a `Tick` is next due."""
-        timers = [*self._presence.timers, *self._relay.timers, self._notice_at]
+        timers = [
+            *self._presence.timers,
+            *self._relay.timers,
+            self._notice_at,
+            self._state.next_retry,
+        ]
         timers += [self._paused_at + self.history.charter.deadlines.pause]
         timers += [self.waiting.until] if self.waiting else []
         return min((timer for timer in timers if timer > self._now), default=math.inf)
@@ -96,8 +102,13 @@ class Coordinator:
             return wire.Waiting()
         left = math.ceil(min(max(0, wait.until - now), 2**31))
         members = sorted(wait.members)
+        stuck = wait.members & self._presence.connected if wait.paused else set()
         return wire.Waiting(
-            phase=wait.phase, members=members, seconds_left=left, paused=wait.paused
+            phase=wait.phase,
+            members=members,
+            seconds_left=left,
+            paused=wait.paused,
+            hung=sorted(self._presence.lapsed | stuck),
         )
 
     def handle(self, event: Event, now: float) -> Effects:
@@ -120,6 +131,9 @@ class Coordinator:
                         yield from self._expel(name, "the admin has removed it")
             case Received(member, message):
                 yield from self._admit(member, message)
+        for member in self._state.due_retries(now):
+            self._messages[member] = 0
+            yield SendDown((member,), wire.Down(parent=self.history.head, retry=wire.Open()))
         yield from self._relay.advance(self._presence.connected, now)
         for effect in self._script:
             if isinstance(effect, Wait):
@@ -131,14 +145,18 @@ class Coordinator:
     @property
     def _amendment(self) -> pb.SignedCharter | None:
         """The admin's next charter, if the ledger lacks it."""
-        return next(iter(self._charters[self.history.charter.version :]), None)
+        return next(iter(self._pending), None)
+
+    @property
+    def _pending(self) -> Sequence[pb.SignedCharter]:
+        return self._charters[self.history.charter.version :]
 
     def _admit(self, member: str, message: wire.Up) -> Effects:
         if message.HasField("hello") and member in self.history.charter.roster:
             yield from self._greet(member, message)
         elif member in self._presence.connected:
             self._presence.lapsed.discard(member)
-            self._messages[member] += message.WhichOneof("kind") not in ("upload", "parcel")
+            self._messages[member] += message.WhichOneof("kind") not in ("piece", "parcel")
             try:
                 yield from self._receive(member, message)
             except PeerError as error:
@@ -170,10 +188,10 @@ class Coordinator:
                 yield Log(f"{member} has left; its own log says why", logging.WARNING)
             case "statement" if current:
                 self._state.take_statement(member, message.statement)
-            case "upload" if current:
-                yield from self._state.take_upload(member, message.upload)
+            case "piece" if current:
+                yield from self._state.take_piece(member, message.piece)
             case "decline" if current:
-                yield from self._state.take_decline(member)
+                yield from self._state.take_decline(member, self._now)
             case "abandon" if current:
                 yield from self._state.take_abandon(member, message.abandon.reason)
 
@@ -202,29 +220,41 @@ class Coordinator:
     def _run(self) -> Script[None]:
         history, presence = self.history, self._presence
         while True:
-            step, self._state = history.step, StepState(history, presence.connected)
+            step = history.purpose
+            self._state = StepState(history, presence.connected, self._blobs)
             waiter = Waiter(self._state, presence, self._relay, lambda: self._now)
             proposal = self._blobs.get(self._state.step_item("proposal"))
             if history.ended and not (proposal or self._amendment):
                 break
             proposal = proposal or (yield from self._decide(waiter)).SerializeToString()
-            certificate = yield from steps.certify(waiter, proposal)
+            certificate = yield from steps.certify(waiter, proposal, lambda: self._pending)
             entry = self.chain.append(certificate)
             yield Append(entry.height, self.chain.certificates[-1])
             yield SendDown(tuple(sorted(presence.connected)), wire.Down(certificate=certificate))
-            yield Log(wording.describe(entry, step, history))
+            yield from (Log(*line) for line in wording.log_lines(entry, step, history))
             presence.follow(self._now)
             for name in sorted(presence.connected - history.charter.roster.keys()):
                 yield from self._expel(name, "the admin has removed it")
-            yield from (Delete(name) for name in list(self._blobs) if not self._relay.holds(name))
+            yield from self._prune()
             self._messages.clear()
             self._satisfied.clear()
         if CLOSED not in self._blobs:
             yield from self._close()
 
+    def _prune(self) -> Effects:
+        sums = self.history.sums
+        inspected = (uploads_prefix(sums.open.digest),) if sums.inspection else ()
+        for name in list(self._blobs):
+            if not self._relay.holds(name) and not name.startswith(inspected):
+                yield Delete(name)
+
     def _decide(self, waiter: Waiter) -> Script[pb.Entry]:
-        """A new charter waits for the step to end, unless the step is stuck without it."""
-        gathering, paused = steps.gather(waiter, self._blobs), True
+        """A new charter waits for the step to end, unless the step is stuck without it.
+
+        It also waits for a sum or an enquiry that is under way, since it would cancel that.
+        """
+        sums = self.history.sums
+        gathering, paused = steps.gather(waiter), not (sums.cohort or sums.repeat or sums.enquiry)
         while not (paused and (amendment := self._amendment)):
             try:
                 effect = next(gathering)
@@ -238,10 +268,13 @@ class Coordinator:
 
     def _close(self) -> Script[None]:
         """Keep everyone connected until all hold the final model, which only they can pass on."""
-        since, charter = self._now, self.history.charter
-        until = since + charter.deadlines.exchange
+        since, presence = self._now, self._presence
+        until, members = (
+            since + self.history.charter.deadlines.exchange,
+            set(self.history.members.active),
+        )
         while self._now < until and (
-            awaited := self._presence.expected(charter.roster.keys() - self._satisfied, self._now)
+            awaited := presence.expected(members - self._satisfied - presence.lapsed, self._now)
         ):
             yield Wait("finish", frozenset(awaited), since, until)
         yield from map(Delete, list(self._blobs))
@@ -259,13 +292,15 @@ class Coordinator:
         elif self._paused_at > now:
             self._paused_at = self._notice_at = now
         if now >= self._paused_at + limit:
+            vouch = self.history.step is Step.VOUCH
+            remedy = "Vouch for the weight that `fedwarden status` shows" if vouch else "Start them"
             raise UnreachableError(
                 f"the {wait.phase} phase has been paused for {limit:g} s, waiting for {names}. "
-                "Start them, then run this command again to resume."
+                f"{remedy}, then run this command again to resume."
             )
         if now >= self._notice_at:
             self._notice_at = now + max(FIRST_NOTICE, now - wait.since)
             notice = self.notice(now)
             notice.notable = True
-            yield Log(wording.awaited(notice))
+            yield Log(wording.awaited(notice, self.history))
             yield SendDown(tuple(sorted(self._presence.connected)), wire.Down(waiting=notice))

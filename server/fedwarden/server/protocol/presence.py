@@ -35,7 +35,7 @@ class Presence:
     def arrive(self, name: str, now: float) -> None:
         self.connected.add(name)
         self._awaited_until.pop(name, None)
-        if len(self.connected) >= self._history.charter.quorum:
+        if len(self.connected) >= self._history.members.majority:
             limit = now + self._history.charter.deadlines.join
             self._awaited_until = {
                 other: limit if until == float("inf") else until

@@ -1,12 +1,13 @@
 """Catch-up: finds a member who holds what another lacks, and passes the sealed parcels on."""
 
 import hashlib
+import logging
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from fedwarden.common.errors import PeerError
 from fedwarden.common.limits import PARCEL_BYTES
-from fedwarden.common.protocol.effects import Effects, SendDown, Write
+from fedwarden.common.protocol.effects import Effects, Log, SendDown, Write
 from fedwarden.proto.v1 import federation_pb2 as wire
 
 MAX_ITEM_LENGTH = 100  # An item's name is a short prefix and 64 hexadecimal digits.
@@ -24,6 +25,7 @@ class _Request:
     helper: str | None = None
     next_index: int = 0
     retry_at: float = 0
+    reported: bool = False
 
 
 class Relay:
@@ -88,6 +90,13 @@ class Relay:
             request.helper, request.next_index = helpers[0] if helpers else None, 0
             request.retry_at = now + self._patience
             if request.helper is None:
+                if request.tried and not request.reported:
+                    request.reported = True
+                    yield Log(
+                        f"{member} needs {request.item[:22]!r}, and no connected member has it. If "
+                        "every site has lost its state, restore one site's kit from a backup.",
+                        logging.ERROR,
+                    )
                 request.tried.clear()
                 continue
             request.tried.add(request.helper)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from fedwarden.common.ledger import decisions
+from fedwarden.common.ledger.steps import TRAINING
 from fedwarden.common.protocol.effects import Effect, Log
 from fedwarden.common.protocol.phases import Phase
-from fedwarden.proto.v1 import ledger_pb2 as pb
 from fedwarden.server.protocol.presence import Presence
 from fedwarden.server.protocol.relay import Relay
 from fedwarden.server.protocol.step_state import StepState
@@ -31,7 +31,8 @@ class Wait:
 Result = TypeVar("Result")
 # A script yields effects, and a `Wait` whenever it needs more. It is resumed after every event.
 Script = Generator[Effect | Wait, None, Result]
-Handler = Callable[[Phase], Script[None]]  # The coordinator's part in one phase.
+Names = Callable[[], set[str]]
+Handler = Callable[["Waiter", Phase], Script[None]]  # The coordinator's part in one phase.
 
 
 class VoidError(Exception):
@@ -74,7 +75,7 @@ class Waiter:
             taken = (now - since if taken is None else taken) if settled() else None
             limits = {
                 name: since + (seconds if taken is None else min(seconds, patience(name, taken)))
-                for name in self.presence.expected(lacking, now)
+                for name in self.presence.expected(lacking - self.state.declined, now)
             }
             awaited = {name: limit for name, limit in limits.items() if now < limit}
             if not awaited and enough():
@@ -85,7 +86,41 @@ class Waiter:
             names = ", ".join(sorted(lacking))
             yield Log(f"{phase.name}: going on without {names}", logging.WARNING)
 
-    def poll(self, phase: Phase) -> Script[pb.Entry]:
+    def await_all(
+        self, phase: Phase, members: Collection[str], done: Names, unable: Names = set
+    ) -> Script[None]:
+        """Wait until all `members` are `done`: by default, for as long as that takes.
+
+        Raises:
+            VoidError: Some are `unable`, or are absent from a step that may be given up for that.
+        """
+        state, history = self.state, self.state.history
+        training = history.purpose in TRAINING
+        patient = not decisions.may_void(history) or (training and history.charter.run.waits)
+
+        def lacking() -> set[str]:
+            return set(members) - done()
+
+        def missing() -> set[str]:
+            if lacking() & unable():
+                return set()
+            return lacking() - (set() if patient else state.malformed)
+
+        yield from self.wait(phase, missing, lambda: not (patient and missing()))
+        if lacking():
+            raise VoidError(lacking() & unable() or lacking())
+
+    def bundle_all(
+        self, phase: Phase, members: Collection[str], done: Names, unable: Names = set
+    ) -> Script[None]:
+        """Publish every member's statement of this phase, once all have made one."""
+        state, kind = self.state, phase.statement
+        if not state.has_bundled(kind):
+            yield from self.await_all(phase, members, done, unable)
+            yield from state.bundle(kind, (state.statements[kind][name] for name in members))
+        yield from state.publish_bundle(kind)
+
+    def poll(self, phase: Phase) -> Script[None]:
         """Collect reports until they justify an entry and the rest have had their time."""
         history, evidence, reports = self.state.history, self.state.evidence, self.state.reports
         decided: dict[int, decisions.Decision | None] = {}
@@ -105,11 +140,9 @@ class Waiter:
 
         yield from self.wait(
             phase,
-            lambda: history.charter.roster.keys() - reports.keys(),
+            lambda: set(history.members.active) - reports.keys(),
             lambda: decision() is not None,
             lambda: bool((latest := decision()) and latest.settled),
             patience,
         )
-        final = decision()
-        assert final
-        return final.entry
+        evidence += reports.values()

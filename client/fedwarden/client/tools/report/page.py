@@ -12,7 +12,6 @@ from fedwarden.client.tools.report import figures
 from fedwarden.common.errors import SetupError
 from fedwarden.common.ledger import summary, tallies
 from fedwarden.common.ledger.incidents import Incident
-from fedwarden.common.ledger.steps import Step
 from fedwarden.common.membership.kit import Kit
 from fedwarden.common.storage.blobs import BlobStore
 from fedwarden.common.storage.files import write_private
@@ -39,7 +38,7 @@ def write(kit: Kit, path: Path, inputs: np.ndarray | None = None) -> None:
     chain = kit.chain()
     history, records = chain.history, chain.records()
     store = ClientStore(BlobStore(kit.state), history)
-    rounds = [r for r in records if r.step is Step.ROUND and r.entry.HasField("round")]
+    rounds = [r for r in records if r.is_round]
     pooled = {r.round: m for r in rounds if (m := tallies.metrics(r.entry))}
     curves = {
         "Accuracy": {number: m.accuracy for number, m in pooled.items()},

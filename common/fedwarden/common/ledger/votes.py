@@ -1,0 +1,40 @@
+"""Counting reports, so that the coordinator gains nothing by choosing which of them to show."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import TypeVar
+
+from fedwarden.common.ledger.history import History
+
+Value = TypeVar("Value", bound=Hashable)
+
+
+class UndecidedError(Exception):
+    """It takes more reports to decide this step."""
+
+
+class Count:
+    """The majorities among `reports` members who have reported.
+
+    Attributes:
+        missing: The active members who have not.
+    """
+
+    def __init__(self, history: History, reports: int) -> None:
+        self.needed, self._waits = history.members.majority, history.charter.run.waits
+        self.missing = len(history.members.active) - reports
+        if reports < self.needed:
+            raise UndecidedError
+
+    def majority(self, votes: Iterable[Value]) -> Value | None:
+        return next((v for v, count in Counter(votes).items() if count >= self.needed), None)
+
+    def await_if_close(self, votes: Iterable[Hashable], needed: int | None = None) -> None:
+        """Leave the step undecided if the missing reports could carry one of these votes.
+
+        Honest members who agree are a majority, so no choice of evidence can hide their verdict.
+        """
+        needed = needed or self.needed
+        counts = Counter(votes).values()
+        if self._waits and any(count < needed <= count + self.missing for count in counts):
+            raise UndecidedError
