@@ -11,7 +11,7 @@ from fedwarden.common.screening import hardened, published
 from fedwarden.common.screening.result import Floats, Indices, Rule
 
 OVERSIZE = 3  # Times the median norm. A ciphertext cannot be clipped, only left out.
-# Robust deviations that honest updates recorded in the lab passed in under one round in fifty.
+# Robust deviations that honest updates recorded in the lab seldom passed.
 SECOND_LOOK: dict[Guard, float] = {"size": 6, "peaks": 14, "collusion": 4.5}
 
 
