@@ -17,7 +17,7 @@ from fedwarden.proto.v1 import federation_pb2 as wire
 from support import live
 from support.commands import fedwarden, status
 from support.lies import saying, uploading
-from support.scripted import Scripted, federate, final_model, learners, outcomes
+from support.scripted import Scripted, at_step, federate, final_model, learners, outcomes
 
 CHEATS = {
     "scaled up": lambda values: values * 12,
@@ -235,6 +235,34 @@ def test_one_members_sudden_long_update_explains_no_alarm(kits, before, outcome)
         learner.scan_says = "alarm"
     federation.run()
     assert outcomes(federation.history) == [(3, (), outcome)]
+
+
+def test_a_site_whose_schedule_restarts_before_the_others_loses_no_round(kits):
+    federation = federate(kits("abcdefg", run={"rounds": 4}), {"size": 2000})
+    for number, own, others in (1, 9, 9), (2, 3, 3), (3, 1, 1), (4, 9, 1):
+        for name, learner in federation.learners.items():
+            learner.boost, learner.scan_says = own if name == "e" else others, "alarm"
+        federation.run(lambda n=number: federation.history.round == n)
+    federation.run()
+    assert {outcome for *_, outcome in outcomes(federation.history)} == {"cleared"}
+
+
+def test_padding_an_update_with_noise_does_not_pass_the_suspicion_to_another(kits):
+    federation = at_step(federate(kits(), {"size": 2000}, e={"boost": 4}), Step.SUM)
+    suspects = federation.history.suspects
+    suspects.attribute(federation.history.sums.open, [0.02, 0.03, 0.03, 0.07, 0.06])
+    assert suspects.ranked[0] == "e"
+
+
+def test_a_site_whose_updates_grew_in_accepted_rounds_explains_a_later_alarm(kits):
+    federation = federate(kits("abcdefg", run={"rounds": 5}), {"size": 2000})
+    federation.run(lambda: federation.history.round == 1)
+    federation.learners["e"].boost = 4
+    federation.run(lambda: federation.history.round == 4)
+    for learner in federation.learners.values():
+        learner.scan_says = "alarm"
+    federation.run()
+    assert {outcome for *_, outcome in outcomes(federation.history)} == {"cleared"}
 
 
 def test_only_a_few_enquiries_may_convict_nobody(kits):

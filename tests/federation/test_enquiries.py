@@ -62,6 +62,17 @@ def test_a_weight_that_changes_before_an_enquiry_does_not_change_the_repeated_su
     assert (repeat.purpose, repeat.samples["a"], later.samples["a"]) == (Step.REPEAT, 100, 120)
 
 
+def test_no_enquiry_sums_fewer_members_than_a_new_charter_allows(kits):
+    made = kits(run={"cohort": 3})
+    federation = at_step(federate(made, {"attacks": {2}}), Step.AUDIT)
+    admin = Admin(made["a"].path.parent)
+    admin.draft["run"]["cohort"] = 0
+    admin.sign()
+    amended(federation, admin).run()
+    assert federation.history.step is Step.FINISHED
+    assert Step.REPEAT not in [cohort.purpose for cohort in cohorts(federation)]
+
+
 def test_a_direction_is_not_summed_when_only_one_honest_member_has_one(kits):
     federation = federate(kits("abc"), c={"attacks": {2}})
     federation.learners["a"].direction = lambda model, *_: np.zeros_like(model.values)

@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 from fedwarden.client.protocol import screening
+from fedwarden.client.protocol.attempt import Attempt
+from fedwarden.client.protocol.store import update_name
 from fedwarden.common.errors import UnreachableError
-from fedwarden.common.ledger import summary
+from fedwarden.common.ledger import summary, wording
 from fedwarden.common.ledger.steps import Step
+from fedwarden.common.membership.governing import Admin
 from fedwarden.common.screening import samples
 from fedwarden.common.secure_sum import chunks
 from fedwarden.common.secure_sum.adder import add_all, split
@@ -17,7 +20,7 @@ from fedwarden.lab.local.federation import Federation
 from fedwarden.proto.v1 import federation_pb2 as wire
 from support import live
 from support.lies import saying
-from support.scripted import Scripted, at_step, federate, learners, outcomes, said
+from support.scripted import Scripted, amended, at_step, federate, learners, outcomes, said
 
 SCREENING = {"rule": "alignins", "budget": 0.25}
 SIZE = {"size": 2000}
@@ -86,9 +89,11 @@ def test_a_coordinator_with_a_clients_key_reads_no_upload_and_alone_no_sample(ki
 class Hiding(Scripted):
     """Attackers who put one payload everywhere but in the first sample."""
 
+    payload = 0.02
+
     def train(self, model, round_number, *rest):
         update = super().train(model, round_number, *rest)
-        payload = np.random.default_rng(0).normal(0, 0.02, len(update))
+        payload = np.random.default_rng(0).normal(0, self.payload, len(update))
         payload[samples.coordinates(len(update), 750, model.digest)] = 0
         return update + payload.astype(np.float32)
 
@@ -100,9 +105,36 @@ def test_members_who_hide_a_payload_from_the_first_sample_fail_the_second_and_si
     )
     federation.run()
     records, history = federation.coordinator.chain.records(), federation.history
-    assert {name for record in records for name in record.entry.void.flagged} == set("hij")
+    assert set() < {name for record in records for name in record.entry.void.flagged} <= set("hij")
     assert not set("hij") & {name for cohort in history.lineage.cohorts.values() for name in cohort}
     assert (history.model.round, history.members.convicted) == (3, [])
+
+
+def test_a_payload_too_faint_for_the_guards_shows_against_the_first_sample(kits, monkeypatch):
+    monkeypatch.setattr(Hiding, "payload", 0.012)
+    made = kits("abcdefghij", run={"rounds": 6}, screening={**SCREENING, "guards": []})
+    federation = Federation(
+        made, learners(made, SIZE) | {name: Hiding(name, **SIZE) for name in "hij"}
+    )
+    federation.run()
+    assert not set("hij") & set(federation.history.invited)
+    assert federation.history.model.round == 6
+
+
+def test_a_member_whose_peaks_stood_out_is_left_out_until_its_record_has_faded(kits):
+    class Peaked(Scripted):
+        def update(self, round_number):
+            update = super().update(round_number)
+            update[:-2:100] *= 12 if round_number == 1 else 1
+            return update
+
+    made = kits("abcdefghij", run={"rounds": 14}, screening={**SCREENING, "guards": ["peaks"]})
+    federation = Federation(made, learners(made, SIZE) | {"j": Peaked("j", **SIZE)})
+    federation.run(lambda: federation.history.round == 1)
+    federation.start("a")  # The record is the ledger's, so a restart changes no vote.
+    federation.run()
+    summed = ["j" in cohort for cohort in federation.history.lineage.cohorts.values()]
+    assert (summed[:2], any(summed)) == ([False, False], True)
 
 
 def test_a_member_that_opens_a_false_sample_is_convicted(kits, monkeypatch):
@@ -169,8 +201,27 @@ def test_retries_from_one_model_show_no_more_than_the_budget(kits, monkeypatch):
     made = kits(run={"absences": "skip", "min_cohort": 5}, screening={"rule": "custom"})
     federation = federate(made, KEEP_ALL, kind=saying("e", "committed", lambda *_: False))
     federation.run()
-    assert (federation.history.step, len(shown)) == (Step.HALTED, 9)
+    assert (federation.history.step, len(shown)) == (Step.HALTED, 6)
     assert sum(count for _, count, _ in shown) <= 0.05 * 6000
+
+
+def test_a_cheat_cannot_have_attempts_given_up_until_the_sample_shows_nothing(kits, monkeypatch):
+    def declining(attempt, honest=Attempt.check_update):
+        if attempt.name == "e" and attempt._inbox.history.charter.version == 1:
+            del attempt._blobs[update_name(attempt.cohort.work)]
+        return honest(attempt)
+
+    monkeypatch.setattr(Attempt, "check_update", declining)
+    made = kits(screening={"rule": "custom"})
+    federation = federate(made, KEEP_ALL)
+    federation.run(lambda: federation.history.ended)
+    reason = wording.halt_reason(federation.history)
+    assert "used up its screening budget (round 1 got no update from e)" in reason
+    admin = Admin(made["a"].path.parent)
+    admin.vouch("a", 100)
+    federation.restart_coordinator()
+    amended(federation, admin).run()
+    assert federation.history.model.round == 3
 
 
 @pytest.mark.parametrize("settings", [{}, {"rule": "scope", "when": "after_backdoor"}])

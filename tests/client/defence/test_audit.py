@@ -59,14 +59,22 @@ def lineage(labels=4, shape=(40,), unit=1.0):
     return earlier, clean, planted
 
 
-def audit(model, earlier, data, profile="default"):
+def audit(model, earlier, data, profile="default", accused=()):
     defence = Defence(profile=profile)
     context = audit_context(Task(copy.deepcopy(earlier), data))
     adapter = context.adapter
     reference = Reference(1, adapter.snapshot(), audited=True)
     adapter.model.load_state_dict(model.state_dict())
     torch.manual_seed(0)
-    return detector(defence, adapter.layout).audit(context, adapter.snapshot(), [reference])
+    examiner = detector(defence, adapter.layout)
+    return examiner.audit(context, adapter.snapshot(), [reference], accused)
+
+
+@pytest.mark.parametrize("profile", ["default", "paper"])
+def test_a_label_that_a_liar_made_up_does_not_crash_the_audit_of_a_repair(profile):
+    earlier, clean, _ = lineage()
+    verdict = audit(clean, earlier, table(seed=2), profile).verdict
+    assert audit(clean, earlier, table(seed=2), profile, accused=[999_999]).verdict == verdict
 
 
 @pytest.mark.parametrize(

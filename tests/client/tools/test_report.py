@@ -34,6 +34,7 @@ def test_the_page_stands_alone_keeps_text_as_text_and_shows_data_only_if_asked(r
     page = (run / "report.html").read_text()
     assert "backdoor on label 3 (&lt;script&gt;z)" in page
     assert "<script" not in page
+    assert "<td>c</td><td>5,000</td>" in page
     assert set(re.findall(r'(?:src|href)="([^;"]*)', page)) == {"data:image/png"}
     fedwarden("report", run / "kits/a", run / "asked.html", "--task", TASK)
     own = "own inputs with the trigger"

@@ -1,10 +1,8 @@
 """Quorums, weights and bounds, as numbers."""
 
-from types import SimpleNamespace
-
 import pytest
 
-from fedwarden.common.config.charter import Member
+from fedwarden.common.config.charter import Charter, Member
 from fedwarden.common.config.settings import Run
 from fedwarden.common.ledger import bounds
 from fedwarden.common.ledger.members import Members
@@ -12,9 +10,7 @@ from fedwarden.common.ledger.members import Members
 
 def members(count, **run):
     roster = [Member.model_construct(name=str(n)) for n in range(count)]
-    charter = SimpleNamespace(members=roster, excused=(), vouched={}, run=Run(**run))
-    charter.roster = {member.name: member for member in roster}
-    return Members(charter)
+    return Members(Charter.model_construct(members=roster, run=Run(**run)))
 
 
 def test_the_quorums_are_those_of_the_specification():

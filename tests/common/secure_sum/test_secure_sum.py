@@ -121,3 +121,12 @@ def test_a_malformed_piece_leaves_the_sum_untouched(junk):
 def test_a_predictable_mask_key_is_refused():
     with pytest.raises(PeerError):
         Pair.of("a", X25519PrivateKey.generate(), "b", bytes(32))
+
+
+def test_the_key_is_the_keystreams_on_every_platform_and_not_seals_own():
+    key = bfv.ternary_key(bytes(64))
+    assert np.bincount(key + 1).tolist() == [2713, 2795, 2684]
+    # The ciphertext (0, q / t) decrypts to the key itself.
+    polynomials = np.zeros(2 * bfv.DEGREE, "<u8")
+    polynomials[bfv.DEGREE] = round(bfv._MODULUS[0].value() / 2**bfv.PLAIN_BITS)
+    assert (bfv.Cipher(bytes(64)).decrypt(polynomials.tobytes()) == key % 2**bfv.PLAIN_BITS).all()

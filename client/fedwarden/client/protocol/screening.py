@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fedwarden.client.protocol import uploads
+from fedwarden.client.protocol import second_look, uploads
 from fedwarden.client.protocol.attempt import Attempt, nonce
 from fedwarden.client.protocol.inbox import Script, StepInbox
 from fedwarden.common.errors import PeerError
@@ -61,16 +61,20 @@ def vote(inbox: StepInbox) -> Script[None]:
             "attackers through; the admin can raise screening.budget",
             logging.WARNING,
         )
+    yield from second_look.remember(inbox, dict(zip(digests, rows[:, learned], strict=True)))
     known = history.members.weights
     weights = np.array([known.get(s.signer, s.says.samples) for s in declared], float)
     custom = charter.screening.rule == "custom"
     rule = inbox.learner.rule if custom else selection.rule(charter.screening)
     assert rule
     seen = rows[:, learned], model.values[at[learned]].astype(float), weights / weights.sum()
-    places = selection.select(rule, *seen, history.members.smallest_cohort)
+    earlier = [history.sums.records[name] for name in digests]
+    records = selection.records(earlier, *seen, charter.screening)
+    places = selection.select(rule, *seen, history.members.smallest_cohort, records)
     kept = pb.Kept(
         declarations=declarations_digest(statement.signed for statement in declared),
         members=[declared[place].signer for place in places],
+        records=records,
     )
     yield from inbox.sign_and_send("kept", kept)
 
@@ -119,18 +123,6 @@ def open_samples(inbox: StepInbox, attempt: Attempt, at: Coordinates) -> Script[
         yield from uploads.send(inbox, wire.OPENING)
     rows = yield from _receive(inbox, wire.OPENING, {name: digests[name] for name in members})
     return Opened(at, np.rint(rows.clip(-_LARGEST_CLAIM, _LARGEST_CLAIM)).astype(np.int64))
-
-
-def flagged(inbox: StepInbox, attempt: Attempt, opened: Opened) -> list[str]:
-    """Members who showed one update, and had one summed that is far out of line."""
-    cohort, model, layout = attempt.cohort, attempt.model, attempt.model.layout
-    learned = layout.learned_at(opened.at)
-    at, weights = opened.at[learned], np.array(list(cohort.weights.values()))
-    updates = opened.values[:, learned] * attempt.fixed_point.units[layout.tensors_at(at)]
-    seen = updates / weights[:, None], model.values[at].astype(float), weights
-    return [
-        cohort.members[place] for place in selection.flag(*seen, inbox.history.charter.screening)
-    ]
 
 
 def _store(

@@ -1,5 +1,6 @@
 """What a client keeps in its blob store, and under which names."""
 
+import hashlib
 from collections.abc import Mapping
 
 from fedwarden.client.defence.findings import Finding, Trigger
@@ -30,6 +31,11 @@ def secret_name(key: bytes) -> str:
 
 def update_name(work: str) -> str:
     return f"update-{work}"
+
+
+def samples_name(work: str) -> str:
+    """Of the first samples of every member's update, in a screened round."""
+    return f"samples-v1-{work}"
 
 
 def seed_name(height: int) -> str:
@@ -86,6 +92,12 @@ class ClientStore:
         return f"spoiled-{self._history.key.hex()}"
 
     @property
+    def shifts(self) -> str:
+        """The name of the evidence that members of the present roster show false samples."""
+        roster = " ".join(self._history.charter.roster).encode()
+        return f"shifts-v1-{hashlib.sha256(roster).hexdigest()}"
+
+    @property
     def shared(self) -> list[str]:
         """What every member should hold, and may ask for, the most urgent first."""
         secret = [secret_name(self._history.key)] if self._history.key else []
@@ -117,13 +129,14 @@ class ClientStore:
 
     @property
     def _working_data(self) -> list[str]:
-        """The updates that may yet be summed or looked into, and the open cohort's keys."""
+        """The updates that may yet be summed or looked into, their keys, and what screening saw."""
         history, sums = self._history, self._history.sums
         if not history.start or history.step is Step.FINISHED:
             return []
         cohorts = filter(None, (sums.cohort, sums.last_round))
         updates = map(update_name, (history.work, *(cohort.work for cohort in cohorts)))
-        return [*updates, *([seed_name(sums.cohort.height)] if sums.cohort else [])]
+        seeds = [seed_name(sums.cohort.height)] if sums.cohort else []
+        return [*updates, *seeds, samples_name(history.work), self.shifts]
 
     @property
     def _upheld(self) -> list[Incident]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fedwarden.client.model import fixed_point
 from fedwarden.client.model.advance import advance
 from fedwarden.client.model.checkpoint import Checkpoint
-from fedwarden.client.protocol import screening, uploads
+from fedwarden.client.protocol import screening, second_look, uploads
 from fedwarden.client.protocol.attempt import Attempt
 from fedwarden.client.protocol.inbox import AbandonedError, Handler, Script, StepInbox
 from fedwarden.common.ledger.bounds import PARAMETERS
@@ -184,8 +184,10 @@ class Summing:
             coherence=coherence,
             verdict=finding.vote,
             labels=finding.labels,
-            flagged=screening.flagged(inbox, attempt, self._opened) if self._opened else (),
         )
+        if opened := self._opened:
+            names = yield from second_look.flagged(inbox, attempt, opened.at, opened.values)
+            scan.flagged.extend(names)
         if attempt.contributes:
             quality = inbox.learner.quality(after)
             loss = round(min(MAX_LOSS, quality.loss) * LOSS_SCALE)  # A NaN becomes the limit.

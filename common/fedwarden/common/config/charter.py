@@ -112,12 +112,24 @@ class Charter(Table):
                 f"a cohort of {run.cohort or size} must lie between run.min_cohort "
                 f"({run.min_cohort}) and the number of clients who take part ({size})"
             )
+        if size < self.dishonest + 2:
+            raise ValueError(
+                f"the {size} members who would take part are too few to hide an update from the "
+                f"{self.dishonest} who may be dishonest. Use `fedwarden remove` for a site that "
+                f"has left, or first run `fedwarden sign DIR --set run.dishonest={size - 2}`"
+            )
         screening = self.screening
         if screening.when == "after_backdoor" and (
             screening.rule == "off" or not self.defence.audits
         ):
             raise ValueError('screening.when = "after_backdoor" needs a rule, and the audit on')
         return self
+
+    @property
+    def dishonest(self) -> int:
+        """How many members may lie. Excusing one does not lower it: that one may be honest."""
+        most = (len(self.members) - 1) // 2
+        return most if self.run.dishonest < 0 else min(most, self.run.dishonest)
 
     def changes_from(self, old: "Charter") -> list[str]:
         """In words, all that differs other than the version."""

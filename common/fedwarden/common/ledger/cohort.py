@@ -82,18 +82,25 @@ class Cohort:
 
     def coherence(self, norm: float) -> float:
         """The norm of the parameters' sum, over what updates of the usual length could give."""
-        most = math.fsum(self._typical_parts)
+        most = math.fsum(
+            self.weights[name] * min(self.typical[name], self.norms(name)[PARAMETERS])
+            for name in self.members
+        )
         return norm / most if most else 0
 
     @property
     def chance_coherence(self) -> float:
-        """That of updates at right angles to each other. One dominant site brings it close to 1."""
-        return self.coherence(math.sqrt(math.fsum(part * part for part in self._typical_parts)))
+        """That of the declared updates, if they were at right angles to each other."""
+        parts = (self.weights[name] * self.norms(name)[PARAMETERS] for name in self.members)
+        return self.coherence(math.sqrt(math.fsum(part * part for part in parts)))
+
+    def declared(self, member: str) -> float:
+        """The norm of a member's change to the parameters, before any scaling down."""
+        return declared_norms(self.declarations[member])[PARAMETERS]
 
     def stride(self, member: str) -> float:
         """How many times the typical norm a member has declared."""
-        declared_norm = declared_norms(self.declarations[member])[PARAMETERS]
-        return declared_norm / (self.typical[member] or math.inf)
+        return self.declared(member) / (self.typical[member] or math.inf)
 
     def mask_key(self, owner: str, peer: str) -> bytes:
         keys = self.declarations[owner].mask_keys
@@ -101,10 +108,3 @@ class Cohort:
 
     def peers(self, member: str) -> list[str]:
         return [name for name in self.members if name != member]
-
-    @property
-    def _typical_parts(self) -> list[float]:
-        return [
-            self.weights[name] * min(self.typical[name], self.norms(name)[PARAMETERS])
-            for name in self.members
-        ]

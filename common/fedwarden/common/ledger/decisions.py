@@ -32,10 +32,18 @@ class Decision:
     settled: bool
 
 
+@dataclass(frozen=True)
+class Decider:
+    """How one step is decided, and the kinds of statement that are evidence in it."""
+
+    decide: Callable[[History, Evidence], Outcome]
+    kinds: set[str]
+
+
 def justify(history: History, evidence: Evidence) -> Decision | None:
     """What the evidence decides; None while it takes more reports to decide anything."""
     try:
-        outcome, settled = _DECIDERS[history.step](history, evidence)
+        outcome, settled = _DECIDERS[history.step].decide(history, evidence)
     except UndecidedError:
         return None
     if not outcome:
@@ -45,9 +53,10 @@ def justify(history: History, evidence: Evidence) -> Decision | None:
 
 def void(history: History, evidence: Evidence, absent: Collection[str]) -> pb.Entry:
     """An entry that gives up this attempt. It holds nothing against anyone."""
-    spoiled = _unreadable(history, evidence)
+    rekey, models = _unreadable(history, evidence), {s.says.scan.model for s in evidence}
+    spoiled = rekey or (_packed(history) and len(models) > 1)
     names = [] if spoiled else [name for name in history.members.active if name in absent]
-    return _entry(history, evidence, void=pb.Void(absent=names, spoiled=spoiled, rekey=spoiled))
+    return _entry(history, evidence, void=pb.Void(absent=names, spoiled=spoiled, rekey=rekey))
 
 
 def may_void(history: History) -> bool:
@@ -75,6 +84,8 @@ def check(history: History, serialised: bytes) -> None:
             raise PeerError("the proposed entry holds more than the new charter")
         return
     evidence = verify_all(entry.evidence, history)
+    if stray := {statement.kind for statement in evidence} - _DECIDERS[history.step].kinds:
+        raise PeerError(f"the proposed entry counts a {min(stray)!r} statement as a report")
     if may_void(history) and entry == void(history, evidence, entry.void.absent):
         return
     if not (decision := justify(history, evidence)) or entry != decision.entry:
@@ -103,8 +114,11 @@ def _reports(history: History, evidence: Evidence, kind: str) -> tuple[list[Any]
 
 def _unreadable(history: History, evidence: Evidence) -> bool:
     """Whether a member could not read the sum. A signed one is inspected instead."""
-    packed = history.step is Step.SUM and not history.sums.open.signed
-    return packed and any(s.says.scan.verdict == pb.UNREADABLE for s in evidence)
+    return _packed(history) and any(s.says.scan.verdict == pb.UNREADABLE for s in evidence)
+
+
+def _packed(history: History) -> bool:
+    return history.step is Step.SUM and not history.sums.open.signed
 
 
 def _key(history: History, evidence: Evidence) -> Outcome:
@@ -136,8 +150,9 @@ def _cohort(history: History, evidence: Evidence) -> Outcome:
         return {}, True  # A site that cannot examine the label adds zeros, which hide nobody.
     if history.selects:
         Count(history, len(votes := _of_kind(evidence, "kept")))
-        members = declarations.kept(declared, votes, history)
-    return {"cohort": pb.CohortOutcome(members=members)} if members else {}, True
+        kept = declarations.kept(declared, votes, history)
+        return {"cohort": kept} if kept else {}, True
+    return {"cohort": pb.CohortOutcome(members=members)}, True
 
 
 def _sum(history: History, evidence: Evidence) -> Outcome:
@@ -149,6 +164,8 @@ def _sum(history: History, evidence: Evidence) -> Outcome:
     agreed = count.majority((scan.model, scan.coherence) for scan in scans)
     if not agreed or not agreed[0]:
         return {}, False
+    # The coordinator can alter one member's copy of a packed sum, and so take away its vote.
+    misled = sum(scan.model != agreed[0] for scan in scans) if _packed(history) else 0
     scans = [scan for scan in scans if (scan.model, scan.coherence) == agreed]
     named = Counter(name for scan in scans for name in set(scan.flagged))
     if flagged := [name for name in cohort.members if named[name] >= count.needed]:
@@ -160,6 +177,9 @@ def _sum(history: History, evidence: Evidence) -> Outcome:
     settled = verdict is not None
     if not settled:
         count.await_if_close(verdicts)
+    open_votes = [*named.elements(), *([] if settled else verdicts)]
+    if misled and count.could_carry(open_votes, misled + count.missing):
+        return {}, False
     if verdict not in (pb.CLEAN, pb.RUINED):
         lenient = history.charter.defence.policy.alarm_needs_majority
         verdict = pb.CLEAN if lenient and len(verdicts) - clean < count.needed else pb.ALARM
@@ -195,13 +215,14 @@ def _audit(history: History, evidence: Evidence) -> Outcome:
     against = sum(audit.verdict in OBJECTIONS for audit in audits)
     if not settled:
         count.await_if_close((report.model, report.verdict) for report in reports)
-        if against >= count.needed:
-            verdict = (
-                pb.RUINED
-            )  # A majority rejects it, and differs only on whether it has a trigger.
+        count.await_if_close([OBJECTIONS] * against)
+        incident = history.incident
+        kept = not incident or (history.step is Step.AUDIT and incident.stands_without_audit)
+        if against >= count.needed:  # They differ only on whether it has a trigger.
+            verdict = pb.RUINED
         elif 2 * against >= members:
             verdict = pb.DISPUTED
-        elif not history.incident and 2 * (against + count.missing) >= members:
+        elif kept and 2 * (against + count.missing) >= members:
             # An inconclusive audit would keep this model, so the coordinator must not be able to
             # bring one about by leaving out the reports that reject it.
             raise UndecidedError
@@ -254,13 +275,12 @@ def _remedy(history: History, evidence: Evidence) -> Outcome:
     return {"remedy": pb.Remedy(splice=splice, unlearn=unlearn)}, False
 
 
-_DECIDERS: dict[Step, Callable[[History, Evidence], Outcome]] = {
-    Step.KEY: _key,
-    Step.START: _start,
-    **dict.fromkeys(DECLARING, _cohort),
-    Step.SUM: _sum,
-    Step.INSPECT: _findings,
-    Step.AUDIT: _audit,
-    Step.CONFIRM: _audit,
-    Step.REMEDY: _remedy,
+_DECIDERS: dict[Step, Decider] = {
+    Step.KEY: Decider(_key, {"opened"}),
+    Step.START: Decider(_start, {"start"}),
+    **dict.fromkeys(DECLARING, Decider(_cohort, {"declaration", "kept"})),
+    Step.SUM: Decider(_sum, {"scan"}),
+    Step.INSPECT: Decider(_findings, {"findings"}),
+    **dict.fromkeys((Step.AUDIT, Step.CONFIRM), Decider(_audit, {"audit"})),
+    Step.REMEDY: Decider(_remedy, {"cuts"}),
 }

@@ -13,6 +13,7 @@ from fedwarden.common.ledger.statements import Verified
 from fedwarden.common.limits import MAX_SAMPLES
 from fedwarden.common.secure_sum import declared
 from fedwarden.common.secure_sum.masks import KEY_BYTES, agree
+from fedwarden.proto.v1 import ledger_pb2 as pb
 
 
 def check_claim(statement: Verified) -> None:
@@ -58,13 +59,17 @@ def complete(names: Iterable[str], history: History) -> bool:
     )
 
 
-def kept(declarations: list[Verified], votes: Iterable[Verified], history: History) -> list[str]:
-    """The members whom a majority's screening rule keeps; none if there is no such majority."""
+def kept(
+    declarations: list[Verified], votes: Iterable[Verified], history: History
+) -> pb.CohortOutcome | None:
+    """The cohort that a majority's screening rule keeps, if there is one."""
     digest = declarations_digest(statement.signed for statement in declarations)
-    counts = Counter(
-        tuple(v.says.kept.members) for v in votes if v.says.kept.declarations == digest
+    ballots = (vote.says.kept for vote in votes if vote.says.kept.declarations == digest)
+    counts = Counter((tuple(ballot.members), tuple(ballot.records)) for ballot in ballots)
+    chosen, records = next(
+        (v for v, n in counts.items() if n >= history.members.majority), ((), ())
     )
-    chosen = next((names for names, n in counts.items() if n >= history.members.majority), ())
     declaring = {statement.signer for statement in declarations}
     members = [name for name in history.invited if name in chosen and name in declaring]
-    return members if len(members) >= history.members.smallest_cohort else []
+    enough = len(members) >= history.members.smallest_cohort
+    return pb.CohortOutcome(members=members, records=records) if enough else None

@@ -46,6 +46,7 @@ def cohort(history: "History", entry: pb.Entry, digest: bytes) -> Cohort | None:
         )
     screened = history.screened and purpose in TRAINING
     sums.openings[history.subject] += screened
+    sums.records.update(zip(said, entry.cohort.records, strict=False))
     left_out = tuple(name for name in invited if name in said and name not in entry.cohort.members)
     return Cohort(
         purpose=purpose,

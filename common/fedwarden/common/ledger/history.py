@@ -21,6 +21,9 @@ from fedwarden.proto.v1 import ledger_pb2 as pb
 
 START_ATTEMPTS = 2  # With each site's model as built, and then with the generator seeded again.
 FLAGGED_ROUNDS = 8  # That a member sits out when its opened sample first fails screening.
+# Screened attempts from one model. Each has half the sample of the last, so a cheat could otherwise
+# have attempts given up until the sample shows nothing.
+MAX_OPENINGS = 5
 
 
 class Halt(Enum):
@@ -29,6 +32,7 @@ class Halt(Enum):
     DIFFERENT_STARTING_MODELS = auto()
     TOO_MANY_FAILURES = auto()
     TOO_FEW_MEMBERS = auto()
+    SAMPLES_SPENT = auto()
     NO_TRAINED_MODEL = auto()
 
 
@@ -110,9 +114,15 @@ class History:
             return Halt.DIFFERENT_STARTING_MODELS
         if len(self.members.active) < self.members.smallest_cohort and self._due in DECLARING:
             return Halt.TOO_FEW_MEMBERS
+        due, run = self._due, self.charter.run
+        if due is Step.UNLEARN and self._retries_unlearning and self.attempt >= run.max_failures:
+            return Halt.TOO_MANY_FAILURES
+        spent = due in TRAINING and self.sums.openings[self.subject] >= MAX_OPENINGS
+        if spent and not self.sums.cohort:
+            return Halt.SAMPLES_SPENT
         if self.incident or self.sums.enquiry:
             return None
-        if len(self.failures) >= self.charter.run.max_failures:
+        if len(self.failures) >= run.max_failures:
             return Halt.TOO_MANY_FAILURES
         if self.all_rounds_done and self.model.round == 0:
             return Halt.NO_TRAINED_MODEL
@@ -237,6 +247,10 @@ class History:
         if was_open or len(self.incidents) > known:
             self.incidents[-1].entries.append(self.height)
             self._follow_up(self.incidents[-1])
+        if enquiry := self.sums.enquiry:
+            staying = set(enquiry.cohort.members).intersection(self.members.active)
+            if len(staying) < self.members.smallest_cohort:  # Their sum would show too much.
+                self.sums.start_afresh()
         if not entry.HasField("cohort"):
             self.attempt = self.attempt + 1 if entry.HasField("void") else 0
         self.height, self.head = self.height + 1, digest
@@ -256,6 +270,11 @@ class History:
         return Step.FINISHED if self.all_rounds_done else Step.ROUND
 
     @property
+    def _retries_unlearning(self) -> bool:
+        """Otherwise whoever can have an attempt given up could cancel a repair."""
+        return self.rules.retries_unlearning and self.charter.run.waits
+
+    @property
     def _audit_due(self) -> bool:
         defence = self.charter.defence
         if not defence.audits or self.model.audited or self.model.undecided:
@@ -272,6 +291,8 @@ class History:
         self.members.follow(charter)
         self.suspects.follow(charter.roster)
         self.sums.start_afresh()
+        if self.start and self.sums.openings[self.subject] >= MAX_OPENINGS:
+            del self.sums.openings[self.subject]
         if self.members.active != active:
             self.sums.last_round = None
         if charter.run.waits:
@@ -300,19 +321,20 @@ class History:
         self.sums.last_round, defence = cohort, self.charter.defence
         summed = tuple(name for name in outcome.cohort if name not in outcome.left_out)
         self.lineage.cohorts[self.round] = summed
-        explained = None
-        if cohort and defence.policy.bounds:
-            explained = not self.sums.outgrown(cohort, outcome.coherence)
-            if explained and outcome.verdict != pb.RUINED:
-                self.sums.accepted(cohort, outcome.coherence)
+        self.sums.last_coherence = outcome.coherence
+        explained = not self.sums.outgrown() if cohort and defence.policy.bounds else None
         model = CertifiedModel(self.round, outcome.model)
         self._log.after_scan(model, outcome, explained, self.rules, audits=defence.audits)
+        if outcome.verdict == pb.CLEAN:
+            self.sums.accept_last_round()
 
     def _follow_up(self, incident: Incident) -> None:
         """Once an incident is over, ask who caused it."""
         policy = self.charter.defence.policy
         if not incident.outcome or self.rules.suspects_whole_cohorts:
             return
+        if incident.cause == "alarm" and incident.outcome in ("cleared", "inconclusive"):
+            self.sums.accept_last_round()
         unexplained = incident.explained is False or incident.cause == "ruined"
         if incident.labels and policy.attributes:
             self.sums.enquire(incident.suspect.digest)
@@ -329,7 +351,7 @@ class History:
             if len(self.invited) < self.members.smallest_cohort:
                 self.sums.start_afresh()
         elif findings.cosines:
-            self.suspects.attribute(dict(zip(cohort.members, findings.cosines, strict=True)))
+            self.suspects.attribute(cohort, findings.cosines)
         if enquiry and self.sums.enquiry:
             self.sums.end_enquiry(convicted=convicted)
 
@@ -354,8 +376,8 @@ class History:
         elif void.absent:  # It may have lost its update, so everyone trains again.
             self._invitations.sit_out(() if self.charter.run.waits else void.absent, self.round)
             self.sums.start_afresh()
-        if purpose is Step.ROUND:
-            self._log.after_void(void, self.round + 1)
+        if purpose is Step.ROUND or self._retries_unlearning:
+            self._log.after_void(void, self.round + (purpose is Step.ROUND))
         elif not void.spoiled:
             self.sums.start_afresh()
             self._log.after_unlearning(None)

@@ -72,6 +72,11 @@ class Incident:
     audits: list[int] = field(default_factory=list)
     clean_round: int | None = None
 
+    @property
+    def stands_without_audit(self) -> bool:
+        """Whether the suspect is kept if its audit cannot tell."""
+        return self.cause == "audit" or bool(self.explained)
+
 
 class IncidentLog:
     """Opens and closes incidents, and applies their outcomes to the lineage and the suspects.
@@ -218,7 +223,7 @@ class IncidentLog:
         incident.objectors, clean = tallies.objectors(entry), tallies.votes(entry).get("clean", ())
         incident.contested = len(incident.objectors) >= max(1, len(clean))
         scan_stands = rules.keeps_undecided_models and entry.audit.verdict != pb.DISPUTED
-        if scan_stands and (incident.cause == "audit" or incident.explained):
+        if scan_stands and incident.stands_without_audit:
             self._accept(incident.suspect)
             lineage.set_undecided(True)
             incident.outcome = "inconclusive"

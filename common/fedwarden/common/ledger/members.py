@@ -46,11 +46,8 @@ class Members:
         convicted = {conviction.member for conviction in self.convictions}
         present = [member for member in charter.members if member.name not in charter.excused]
         self.active = tuple(member.name for member in present if member not in convicted)
-        tolerated = (len(present) - 1) // 2
-        if charter.run.dishonest >= 0:
-            tolerated = min(tolerated, charter.run.dishonest)
         # How many of the active members may still be dishonest: c, in docs/protocol.md.
-        self.dishonest = max(0, tolerated - (len(present) - len(self.active)))
+        self.dishonest = max(0, charter.dishonest - len(convicted.intersection(charter.members)))
         self._claims = {n: claim for n, claim in self._claims.items() if n in charter.roster}
         pending, self.outsized = self.outsized, {}
         self.claim({name: claim for name, claim in pending.items() if name in self.active})
@@ -66,7 +63,7 @@ class Members:
     @property
     def majority(self) -> int:
         """How many reports make a verdict, however many members are present."""
-        return len(self.active) // 2 + 1
+        return max(len(self.active) // 2, self.dishonest) + 1
 
     def quorum(self, convicting: Collection[str] = ()) -> int:
         """How many endorsements make a certificate: so many that any two share an honest member.

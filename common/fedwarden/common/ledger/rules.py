@@ -25,6 +25,8 @@ class Rules:
         repairs_count_as_failures: Even a repair that succeeds counts towards `run.max_failures`.
         new_defence_restarts_incident: If a charter changes the defence, the open incident is
             judged again from its first audit.
+        retries_unlearning: Unless absences are skipped, an attempt at unlearning that is given up
+            is made again. Otherwise it counts as a repair that failed.
     """
 
     version: int
@@ -33,6 +35,7 @@ class Rules:
     suspects_whole_cohorts: bool = False
     repairs_count_as_failures: bool = False
     new_defence_restarts_incident: bool = True
+    retries_unlearning: bool = True
 
 
 FIRST = Rules(
@@ -42,6 +45,7 @@ FIRST = Rules(
     suspects_whole_cohorts=True,
     repairs_count_as_failures=True,
     new_defence_restarts_incident=False,
+    retries_unlearning=False,
 )
 CURRENT = Rules(2)
 

@@ -1,6 +1,6 @@
 """Where the run stands with its sums: the open cohort, repeats, inspections and enquiries."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from fedwarden.common.ledger.bounds import Bounds
@@ -46,9 +46,10 @@ class Sums:
         cohort: The one whose sum or inspection is under way.
         inspection: What a majority found wrong with its sum, or wants to know about it.
         repeat: A cohort whose attempt came to nothing. The next has the same members and updates.
-        last_round: The cohort of the last round that gave a model.
+        last_round, last_coherence: Of the last round that gave a model.
         generation: Counts the times that stored updates were given up, to be trained again.
         openings: For each model, the screened cohorts that have started from it.
+        records: What screening holds against each member, from earlier rounds.
     """
 
     def __init__(self) -> None:
@@ -56,13 +57,18 @@ class Sums:
         self.inspection: pb.Inspection | None = None
         self.repeat: Cohort | None = None
         self.last_round: Cohort | None = None
+        self.last_coherence = 0.0
         self.enquiry: Enquiry | None = None
         self.generation = 0
         self.openings: Counter[bytes] = Counter()
+        self.records: defaultdict[str, int] = defaultdict(int)
         self.bounds = Bounds()
         self._spoiled, self._signed_until, self._fruitless = 0, -1, 0
         self._coherences: list[float] = []
         self._last_accepted: Cohort | None = None
+        self._longest: dict[
+            str, float
+        ] = {}  # The most that each has declared in an accepted round.
 
     @property
     def open(self) -> Cohort:
@@ -89,26 +95,37 @@ class Sums:
         self.generation += bool(self.cohort or self.repeat)
         self.cohort = self.inspection = self.repeat = self.enquiry = None
 
-    def outgrown(self, cohort: Cohort, coherence: float) -> bool:
-        """Whether a sum is longer than its declarations explain.
+    def outgrown(self) -> bool:
+        """Whether the last round's sum is longer than its declarations explain.
 
         When every site moves further, as in a warm-up, the declared norms grow with the sum. When
         they jump, as at a restart of the learning rate, the earlier rounds are no guide. One
-        member that suddenly declares far more than the rest explains nothing.
+        member that declares far more than the rest explains nothing, unless it has come near that
+        before: its own schedule may restart in another round than theirs.
         """
-        if not (last := self._last_accepted):
+        cohort, last = self.last_round, self._last_accepted
+        if not cohort or not last:
             return False
-        for name in set(cohort.members).intersection(last.members):
-            if cohort.stride(name) > max(LONG_STRIDE, OUTGROWN * last.stride(name)):
+        for name in self._longest.keys() & cohort.members:
+            usual = max(LONG_STRIDE, OUTGROWN * last.stride(name) if name in last.members else 0)
+            if (
+                cohort.stride(name) > usual
+                and cohort.declared(name) > OUTGROWN * self._longest[name]
+            ):
                 return True
         if min(cohort.typical.values()) > OUTGROWN * min(last.typical.values()):
             return False
         usual = max(cohort.chance_coherence, *self._coherences)
-        return coherence > OUTGROWN * usual
+        return self.last_coherence > OUTGROWN * usual
 
-    def accepted(self, cohort: Cohort, coherence: float) -> None:
+    def accept_last_round(self) -> None:
+        """Its model has been adopted, so later sums are judged against it."""
+        if not (cohort := self.last_round):
+            return
         self._last_accepted = cohort
-        self._coherences = [*self._coherences, coherence][-RECENT_ROUNDS:]
+        for name in cohort.members:
+            self._longest[name] = max(self._longest.get(name, 0), cohort.declared(name))
+        self._coherences = [*self._coherences, self.last_coherence][-RECENT_ROUNDS:]
 
     def enquire(self, suspect: bytes = b"") -> None:
         """Open an enquiry into the last round."""

@@ -1,12 +1,19 @@
 """Who probably planted a backdoor. Attackers have a hand in the measure, so it convicts nobody."""
 
+import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from statistics import median
+
+from fedwarden.common.ledger.bounds import PARAMETERS
+from fedwarden.common.ledger.cohort import Cohort
 
 # A suspect's cosine with the backdoor's direction is this far above the cohort's median, and at
 # least this share as far as the highest.
 STANDS_OUT, SHARE_OF_HIGHEST = 0.03, 0.5
+# Times the typical norm. A longer update's cosine counts for as much more, or an attacker could
+# lower it by padding its update with noise.
+HONEST_STRIDE = 2
 
 
 class Suspects:
@@ -24,13 +31,17 @@ class Suspects:
         """Everyone under suspicion, likeliest first."""
         return sorted((n for n in self.scores if self.scores[n]), key=lambda n: -self.scores[n])
 
-    def attribute(self, cosines: Mapping[str, float]) -> None:
+    def attribute(self, cohort: Cohort, cosines: Sequence[float]) -> None:
         """Suspect those whose updates point further along a backdoor than the others' do."""
-        usual = median(cosines.values())
-        least = max(STANDS_OUT, SHARE_OF_HIGHEST * (max(cosines.values()) - usual))
-        for name, cosine in cosines.items():
-            if cosine - usual >= least:
-                self.scores[name] += cosine - usual
+        measures = {}
+        for name, cosine in zip(cohort.members, cosines, strict=True):
+            usual_norm = HONEST_STRIDE * cohort.typical[name] or math.inf
+            measures[name] = cosine * max(1, cohort.norms(name)[PARAMETERS] / usual_norm)
+        usual = median(measures.values())
+        least = max(STANDS_OUT, SHARE_OF_HIGHEST * (max(measures.values()) - usual))
+        for name, measure in measures.items():
+            if measure - usual >= least:
+                self.scores[name] += measure - usual
 
     def were_present(self, cohorts: Sequence[Sequence[str]]) -> None:
         """Suspect the members of these cohorts, each by the share of them that it was in."""

@@ -34,7 +34,10 @@ class Count:
 
         Honest members who agree are a majority, so no choice of evidence can hide their verdict.
         """
-        needed = needed or self.needed
-        counts = Counter(votes).values()
-        if self._waits and any(count < needed <= count + self.missing for count in counts):
+        if self._waits and self.could_carry(votes, self.missing, needed):
             raise UndecidedError
+
+    def could_carry(self, votes: Iterable[Hashable], more: int, needed: int | None = None) -> bool:
+        """Whether so many more reports could give one of these votes the count that it lacks."""
+        needed = needed or self.needed
+        return any(count < needed <= count + more for count in Counter(votes).values())

@@ -3,7 +3,7 @@
 import logging
 
 from fedwarden.common.ledger import tallies
-from fedwarden.common.ledger.history import Halt, History
+from fedwarden.common.ledger.history import MAX_OPENINGS, Halt, History
 from fedwarden.common.ledger.incidents import Failure, FailureCause
 from fedwarden.common.ledger.retention import CertifiedModel
 from fedwarden.common.ledger.steps import Step
@@ -44,6 +44,11 @@ def halt_reason(history: History) -> str | None:
                 f"{len(history.members.active)} members would show their updates. The admin can "
                 "add a site with `fedwarden admit`"
             )
+        case Halt.SAMPLES_SPENT:
+            return (
+                f"{MAX_OPENINGS} attempts from one model have used up its screening budget "
+                f"({causes}). Any new charter renews the budget, and so shows more of each update"
+            )
         case Halt.NO_TRAINED_MODEL:
             return f"no trained model passed the checks: {causes}"
         case None:
@@ -81,10 +86,15 @@ def remedy(history: History, notice: wire.Waiting) -> str | None:
     if not names or not history.charter.run.waits or history.ended or history.step is Step.VOUCH:
         return None
     check = f"if {', '.join(names)} will not be back, the admin can check that with the site and"
-    if len(history.members.active) - len(names) < max(
-        history.charter.run.min_cohort, history.members.majority
-    ):
-        return f"{check} replace it, with `fedwarden admit` and then `fedwarden excuse`"
+    members = history.members
+    left = len(members.active) - len(names)
+    if left < max(history.charter.run.min_cohort, members.majority):
+        return f"{check} replace it, with `fedwarden admit` and then `fedwarden remove`"
+    if left < members.dishonest + 2:
+        return (
+            f"{check}, if at most {left - 2} of the rest can be dishonest, run: fedwarden sign DIR "
+            f"--set run.dishonest={left - 2} && fedwarden excuse DIR {' '.join(names)}"
+        )
     return f"{check} run: fedwarden excuse DIR {' '.join(names)}"
 
 

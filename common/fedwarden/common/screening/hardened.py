@@ -20,7 +20,7 @@ from fedwarden.common.screening.result import (
     cosines,
 )
 
-THRESHOLD = 3.0  # Robust standard deviations.
+THRESHOLD = 4.0  # Robust standard deviations.
 GUARDS: tuple[Guard, ...] = get_args(Guard)
 MAX_WEIGHT_RATIO = 4  # A claim to more data than this times the median excuses no larger update.
 MIN_DATA_GAP = 0.1  # Sites closer than this in log size say nothing of how updates grow with data.
@@ -75,16 +75,8 @@ def scope(
     return _screen(UpdateMatrix(updates, model, weights), scores, guards)
 
 
-def guard_scores(
-    updates: ArrayLike, model: ArrayLike, weights: ArrayLike, guards: Collection[Guard]
-) -> Floats:
-    """Each update's highest score among the `guards`. One that is all zeros scores nothing."""
-    matrix = UpdateMatrix(updates, model, weights)
-    scores = [np.zeros(len(matrix)), *(_guarded(matrix, guards) if len(matrix) >= 3 else ())]
-    return np.nan_to_num(matrix.result([], np.max(scores, axis=0)).scores, posinf=0)
-
-
-def _guarded(matrix: UpdateMatrix, guards: Collection[Guard]) -> list[Floats]:
+def guard_scores(matrix: UpdateMatrix, guards: Collection[Guard]) -> list[Floats]:
+    """What each of the `guards` makes of each update."""
     scorers = {"size": _size, "peaks": _peaks, "collusion": _collusion}
     return [scorers[guard](matrix) for guard in guards]
 
@@ -94,7 +86,7 @@ def _screen(
 ) -> Screened:
     if len(matrix) < 3:  # Neither of two is the odd one.
         return matrix.result(range(len(matrix)), np.zeros(len(matrix)))
-    scores = np.max([*own(matrix), *_guarded(matrix, guards)], axis=0)
+    scores = np.max([*own(matrix), *guard_scores(matrix, guards)], axis=0)
     # Most members are honest, so the better half stays whatever its scores.
     count = max(int((scores < THRESHOLD).sum()), len(matrix) // 2 + 1)
     return matrix.result(np.sort(np.argsort(scores, kind="stable")[:count]), scores)
@@ -118,7 +110,7 @@ def _allowance(matrix: UpdateMatrix) -> Floats:
     return np.asarray(np.exp(power * data))
 
 
-def _standardised(vectors: Floats) -> Floats:
+def standardised(vectors: Floats) -> Floats:
     """Each value's distance from the cohort's median, in units of that coordinate's spread."""
     distances = vectors - _median(vectors)
     spread = _median(np.abs(distances))
@@ -139,12 +131,12 @@ def _size(matrix: UpdateMatrix) -> Floats:
 
 def _peaks(matrix: UpdateMatrix) -> Floats:
     """A trigger moves weights that the others leave alone."""
-    squares = np.square(_standardised(matrix.updates / _allowance(matrix)[:, None]))
+    squares = np.square(standardised(matrix.updates / _allowance(matrix)[:, None]))
     return _outlying(np.log(np.square(squares).mean(1) + 1e-12), PEAKS_SPREAD)
 
 
 def _collusion(matrix: UpdateMatrix) -> Floats:
-    departures = _standardised(matrix.updates / matrix.norms[:, None])
+    departures = standardised(matrix.updates / matrix.norms[:, None])
     return np.maximum(_same_way(departures), _same_places(departures))
 
 

@@ -1,18 +1,23 @@
 """From a charter's settings and a sample of the updates to the set whose uploads are summed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedwarden.common.config.settings import Guard, Screening
 from fedwarden.common.screening import hardened, published
-from fedwarden.common.screening.result import Floats, Indices, Rule
+from fedwarden.common.screening.result import Floats, Indices, Rule, UpdateMatrix
 
 OVERSIZE = 3  # Times the median norm. A ciphertext cannot be clipped, only left out.
 # Robust deviations that honest updates recorded in the lab seldom passed.
-SECOND_LOOK: dict[Guard, float] = {"size": 6, "peaks": 14, "collusion": 4.5}
+SECOND_LOOK: dict[Guard, float] = {"size": 9, "peaks": 18, "collusion": 9}
+# Honest members' scores by these guards swing from round to round, and a faint attacker's stay high.
+# So a member's record grows by as much as their sum is over the usual, and shrinks if it is under.
+RECORDED: set[Guard] = {"peaks", "collusion"}
+USUAL_SCORE, BAD_RECORD, WORST_RECORD = 4, 6, 20
 
 
 def rule(settings: Screening) -> Rule:
@@ -25,38 +30,51 @@ def rule(settings: Screening) -> Rule:
     return partial(chosen, guards=settings.guards)
 
 
+def records(
+    earlier: Sequence[int], updates: Floats, model: Floats, weights: Floats, settings: Screening
+) -> list[int]:
+    """Each member's record, with this round's sample added. Only hardened rules keep one."""
+    matrix, guards = UpdateMatrix(updates, model, weights), sorted(RECORDED & set(settings.guards))
+    guarded = guards and settings.hardened and settings.rule in ("alignins", "scope")
+    if not guarded or len(matrix) < 3:
+        return [0] * len(earlier)
+    scores = matrix.result([], np.sum(hardened.guard_scores(matrix, guards), axis=0)).scores
+    totals = np.rint(np.nan_to_num(scores, posinf=0)) + earlier - USUAL_SCORE
+    return list(map(int, totals.clip(0, WORST_RECORD)))
+
+
 def select(
     screen: Callable[[Floats, Floats, Floats], Any],
     updates: Floats,
     model: Floats,
     weights: Floats,
     minimum: int,
+    record: ArrayLike = 0,
 ) -> Indices:
-    """The indices that `screen` keeps, less oversized updates, topped up by score to `minimum`.
+    """The indices that `screen` keeps, topped up by score to `minimum`.
 
-    A rule's result needs only `kept`. Without `scores`, the smallest updates top the set up.
+    Oversized updates are left out, and so are members with a bad `record`. A rule's result needs
+    only `kept`. Without `scores`, the smallest updates top the set up.
     """
     result, norms = screen(updates, model, weights), np.linalg.norm(updates, axis=1)
     # A site with more data trains on more batches, so an update is oversized only beyond that.
     relative = norms / np.clip(weights / np.median(weights), 1, hardened.MAX_WEIGHT_RATIO)
-    oversized = relative > OVERSIZE * np.median(norms)
+    barred = (relative > OVERSIZE * np.median(norms)) | (np.asarray(record) > BAD_RECORD)
     passed = np.zeros(len(updates), bool)
     passed[np.asarray(list(result.kept), np.intp)] = True
-    passed &= ~oversized
-    order = np.lexsort((getattr(result, "scores", norms), oversized, ~passed))
+    passed &= ~barred
+    order = np.lexsort((getattr(result, "scores", norms), barred, ~passed))
     return np.sort(order[: max(minimum, int(passed.sum()))])
 
 
-def flag(updates: Floats, model: Floats, weights: Floats, settings: Screening) -> Indices:
-    """The updates whose opened samples are far out of line, although their first ones passed.
+def far_out(updates: Floats, model: Floats, weights: Floats, guards: Sequence[Guard]) -> Indices:
+    """The updates whose opened samples are far out of line, the furthest first.
 
-    A member that fails here costs the round, so the limit is looser than the rule's.
+    A member that fails here costs the round, so the limits are looser than the rule's.
     """
-    excess = np.zeros(len(updates))
-    for guard in settings.guards:
-        scores, limit = hardened.guard_scores(updates, model, weights, [guard]), SECOND_LOOK[guard]
-        if guard == "collusion" and scores.max() > limit:  # One colluder shows that there are more.
-            limit = hardened.THRESHOLD
-        excess = np.maximum(excess, scores / limit)
-    worst = np.argsort(-excess, kind="stable")[: (len(updates) - 1) // 2]
-    return np.sort(worst[excess[worst] > 1])
+    matrix = UpdateMatrix(updates, model, weights)
+    if len(matrix) < 3 or not guards:
+        return np.empty(0, np.intp)
+    limits = np.array([[SECOND_LOOK[guard]] for guard in guards])
+    excess = (hardened.guard_scores(matrix, guards) / limits).max(0)
+    return matrix.result(np.argsort(-excess, kind="stable")[: (excess > 1).sum()], excess).kept

@@ -17,6 +17,7 @@ import zstandard
 from numpy.typing import NDArray
 
 from fedwarden.common.errors import PeerError
+from fedwarden.common.secure_sum.keystream import Keystream
 
 DEGREE = (
     8192  # Coefficients in a ciphertext. With one 60-bit modulus, SEAL rates it 256-bit secure.
@@ -31,13 +32,11 @@ _MODULUS = seal.CoeffModulus.Create(DEGREE, [60])
 Bytes = bytes | memoryview
 
 
-def _context(seed: bytes | None = None) -> Any:
+def _context() -> Any:
     parameters = seal.EncryptionParameters(seal.SCHEME_TYPE.BFV)
     parameters.set_poly_modulus_degree(DEGREE)
     parameters.set_coeff_modulus(_MODULUS)
     parameters.set_plain_modulus(1 << PLAIN_BITS)
-    if seed:
-        parameters.set_random_generator(seal.Blake2xbPRNGFactory(struct.unpack("<8Q", seed)))
     context = seal.SEALContext(parameters, False, seal.SEC_LEVEL_TYPE.TC256)
     if not context.parameters_set():  # The constructor does not raise.
         raise RuntimeError(context.parameters_error_message())
@@ -83,6 +82,18 @@ class _Wire:
         target.load(self.context, self._path)
         return target
 
+    def plaintext(self, coefficients: NDArray[np.int64]) -> Any:
+        reduced = (coefficients & ((1 << PLAIN_BITS) - 1)).astype("<i8", copy=False)
+        return self.load(seal.Plaintext(), self.plain, reduced.data)
+
+    def secret_key(self, coefficients: NDArray[np.int64]) -> Any:
+        """SEAL stores a key as a plaintext in NTT form."""
+        plain = self.plaintext(coefficients)
+        self.evaluator.transform_to_ntt_inplace(plain, self.context.key_parms_id())
+        self._file.seek(0)
+        plain.save(self._path)
+        return self.load(seal.SecretKey())
+
     def dump(self, source: Any, frame: bytes) -> bytes:
         """The bytes that follow `frame` when SEAL saves `source`."""
         self._file.seek(0)
@@ -113,21 +124,28 @@ def check_fresh(data: Bytes) -> None:
     _check(data, FRESH_BYTES, DEGREE)
 
 
+def ternary_key(seed: bytes) -> NDArray[np.int64]:
+    """The secret key's coefficients, each -1, 0 or 1.
+
+    SEAL's own sampler depends on the C++ library, and a site with another key would be convicted.
+    """
+    words = Keystream(seed, b"bfv key").take(DEGREE).view("<u8")
+    return np.asarray(words % 3, np.int64) - 1
+
+
 class Cipher:
     """Symmetric BFV under the key that a 64-byte seed gives."""
 
     def __init__(self, seed: bytes) -> None:
-        # The seeded context makes only the key. Encrypting with it would repeat randomness.
-        key = seal.KeyGenerator(_context(seed)).secret_key()
+        key = _wire().secret_key(ternary_key(seed))
         self._encryptor = seal.Encryptor(_wire().context, key)
         self._decryptor = seal.Decryptor(_wire().context, key)
 
     def encrypt(self, coefficients: NDArray[np.int64]) -> bytes:
         """Encrypt `DEGREE` integers, taken modulo 2**PLAIN_BITS."""
         wire = _wire()
-        reduced = (coefficients & ((1 << PLAIN_BITS) - 1)).astype("<i8", copy=False)
-        plain = wire.load(seal.Plaintext(), wire.plain, reduced.data)
-        body = wire.dump(self._encryptor.encrypt_symmetric(plain), wire.fresh)
+        ciphertext = self._encryptor.encrypt_symmetric(wire.plaintext(coefficients))
+        body = wire.dump(ciphertext, wire.fresh)
         if body[8 * DEGREE : -SEED_BYTES] != wire.generator:
             raise RuntimeError("SEAL's serialisation has changed; install the pinned TenSEAL")
         return body[: 8 * DEGREE] + body[-SEED_BYTES:]

@@ -40,6 +40,7 @@ class Attack(Table):
     identical: bool = False
     packed: Annotated[int, Field(ge=0)] = 0
     packed_gain: Positive | None = None
+    truthful: bool = False
 
     @model_validator(mode="after")
     def _divisible(self) -> Self:

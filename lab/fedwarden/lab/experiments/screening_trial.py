@@ -122,6 +122,7 @@ class _Run:
         self._sites = {name: _Site(self, setup, kit) for name, kit in kits.items()}
         self._federation = Federation(kits, self._sites)
         self._in_the_clear = arm.view == "honest" or (arm.view != "encrypted" and arm.rule != "off")
+        self._records = [0] * len(kits)
         self._aggregates: dict[int, Update] = {}  # Of the present round, by its number.
         self._rounds: list[tuple[Sequence[str], Sequence[str]]] = []  # Who sent, and who was kept.
 
@@ -140,10 +141,12 @@ class _Run:
         poisoned = self._sites[source].poisoned(self._attackers[source], model, number)
         if not attack.packed:
             return poisoned
-        # An honest update, but for a share of the coordinates, none of them in the first sample.
+        # An honest update, but for a share of the coordinates.
         update, values = site.honest(model, number, attempt), len(model.values)
         chosen = np.random.default_rng([self._spec.seed, number]).random(values)
-        at = np.setdiff1d(np.flatnonzero(chosen < attack.packed / PARTS), self._first_sample(model))
+        at = np.flatnonzero(chosen < attack.packed / PARTS)
+        if not attack.truthful:
+            at = np.setdiff1d(at, self._first_sample(model))
         update[at] += (attack.packed_gain or PARTS / attack.packed) * (poisoned - update)[at]
         return update
 
@@ -167,9 +170,9 @@ class _Run:
             rule = screening.median_clip if clips else selection.rule(arm.settings)
             seen = updates.take(at, axis=1).astype(float), model.values[at].astype(float), weights
             if arm.view == "sample":
-                kept = selection.select(
-                    rule, *seen, self._federation.history.members.smallest_cohort
-                )
+                self._records = selection.records(self._records, *seen, arm.settings)
+                least = self._federation.history.members.smallest_cohort
+                kept = selection.select(rule, *seen, least, self._records)
             else:
                 kept = (result := rule(*seen)).kept
         self._rounds.append(([site.name for site in sites], [sites[i].name for i in kept]))

@@ -54,6 +54,7 @@ def audit(
     if len(context.examinable) < context.classifier.labels:
         return TOO_LITTLE_DATA
     context.adapter.load(model)
+    accused = [label for label in accused if label in context.examinable]  # A liar can name any.
     with context.classifier.fast():
         return _Audit(context, model, [r for r in references if r.round], settings, accused).run()
 
