@@ -254,6 +254,17 @@ def test_padding_an_update_with_noise_does_not_pass_the_suspicion_to_another(kit
     assert suspects.ranked[0] == "e"
 
 
+def test_one_long_declaration_early_on_does_not_explain_a_later_alarm(kits):
+    federation = federate(kits("abcdefg", run={"rounds": 3}), {"size": 2000})
+    for number, boost in (1, 4), (2, 1), (3, 7):
+        federation.learners["e"].boost = boost
+        for learner in federation.learners.values():
+            learner.scan_says = "alarm" if number == 3 else None
+        federation.run(lambda n=number: federation.history.round == n)
+    federation.run()
+    assert outcomes(federation.history) == [(3, (), "rolled_back")]
+
+
 def test_a_site_whose_updates_grew_in_accepted_rounds_explains_a_later_alarm(kits):
     federation = federate(kits("abcdefg", run={"rounds": 5}), {"size": 2000})
     federation.run(lambda: federation.history.round == 1)

@@ -55,7 +55,7 @@ def test_excusing_an_honest_site_does_not_let_the_allies_convict_another(kits):
     amended(federation, admin).run()
     members = federation.history.members
     assert (members.dishonest, members.quorum(), members.smallest_cohort) == (2, 4, 4)
-    with pytest.raises(SetupError, match=r"too few to hide .* run\.dishonest=1"):
+    with pytest.raises(SetupError, match=r"too few beside .* run\.dishonest=1"):
         admin.excuse(["b"])
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedwarden.client.protocol import screening
+from fedwarden.client.protocol import screening, second_look
 from fedwarden.client.protocol.attempt import Attempt
 from fedwarden.client.protocol.store import update_name
 from fedwarden.common.errors import UnreachableError
@@ -121,6 +121,24 @@ def test_a_payload_too_faint_for_the_guards_shows_against_the_first_sample(kits,
     assert federation.history.model.round == 6
 
 
+def test_keeping_the_first_samples_from_one_member_does_not_take_away_its_flags(kits, monkeypatch):
+    class Withholding(Federation):
+        def send_down(self, name, message):
+            if not (name == "a" and message.piece.vector == wire.SAMPLE):
+                super().send_down(name, message)
+
+    def flagged(inbox, *arguments, honest=second_look.flagged):
+        names = yield from honest(inbox, *arguments)
+        return [] if inbox.identity.name in "efg" else names
+
+    monkeypatch.setattr(second_look, "flagged", flagged)
+    made = kits("abcdefg", screening={"rule": "custom", "budget": 0.25, "guards": []})
+    hiding = {name: Hiding(name, **KEEP_ALL) for name in "efg"}
+    federation = Withholding(made, learners(made, KEEP_ALL) | hiding)
+    federation.run(lambda: federation.history.round or federation.history.failures)
+    assert [failure.members for failure in federation.history.failures] == [("a",)]
+
+
 def test_a_member_whose_peaks_stood_out_is_left_out_until_its_record_has_faded(kits):
     class Peaked(Scripted):
         def update(self, round_number):
@@ -218,7 +236,8 @@ def test_a_cheat_cannot_have_attempts_given_up_until_the_sample_shows_nothing(ki
     reason = wording.halt_reason(federation.history)
     assert "used up its screening budget (round 1 got no update from e)" in reason
     admin = Admin(made["a"].path.parent)
-    admin.vouch("a", 100)
+    admin.draft["screening"]["budget"] = 0.06
+    admin.sign()
     federation.restart_coordinator()
     amended(federation, admin).run()
     assert federation.history.model.round == 3

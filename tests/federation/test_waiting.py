@@ -102,6 +102,20 @@ def test_an_excused_site_takes_part_again_and_nobody_trains_twice(kits):
     )
 
 
+def test_the_admin_can_go_on_after_losing_sites_twice(kits):
+    made = kits("abcdefg")
+    federation, admin = federate(made), Admin(made["a"].path.parent)
+    admin.excuse(["f", "g"])
+    amended(federation, admin).run_to_round(2)
+    for name in "de":
+        federation.stop(name)
+    admin.draft["run"]["dishonest"] = 1
+    admin.sign()
+    admin.excuse(["d", "e"])
+    amended(federation, admin).run()
+    assert federation.history.lineage.cohorts[3] == tuple("abc")
+
+
 def test_two_of_three_and_the_admin_replace_a_site_that_left_without_endorsing(kits):
     made = kits("abc")
     federation, folder = federate(made), made["a"].path.parent

@@ -61,7 +61,7 @@ def vote(inbox: StepInbox) -> Script[None]:
             "attackers through; the admin can raise screening.budget",
             logging.WARNING,
         )
-    yield from second_look.remember(inbox, dict(zip(digests, rows[:, learned], strict=True)))
+    yield from second_look.remember(inbox, digests, rows[:, learned])
     known = history.members.weights
     weights = np.array([known.get(s.signer, s.says.samples) for s in declared], float)
     custom = charter.screening.rule == "custom"

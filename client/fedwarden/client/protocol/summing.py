@@ -186,8 +186,9 @@ class Summing:
             labels=finding.labels,
         )
         if opened := self._opened:
-            names = yield from second_look.flagged(inbox, attempt, opened.at, opened.values)
-            scan.flagged.extend(names)
+            first = second_look.first_samples(inbox, attempt.cohort)
+            names = yield from second_look.flagged(inbox, attempt, first, opened.at, opened.values)
+            scan.MergeFrom(pb.Scan(flagged=names, lacks_samples=first is None))
         if attempt.contributes:
             quality = inbox.learner.quality(after)
             loss = round(min(MAX_LOSS, quality.loss) * LOSS_SCALE)  # A NaN becomes the limit.

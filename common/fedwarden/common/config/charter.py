@@ -112,11 +112,12 @@ class Charter(Table):
                 f"a cohort of {run.cohort or size} must lie between run.min_cohort "
                 f"({run.min_cohort}) and the number of clients who take part ({size})"
             )
-        if size < self.dishonest + 2:
+        honest = 2 if run.waits and not run.cohort else 1
+        if size < self.dishonest + honest:
             raise ValueError(
-                f"the {size} members who would take part are too few to hide an update from the "
+                f"the {size} members who would take part are too few beside the "
                 f"{self.dishonest} who may be dishonest. Use `fedwarden remove` for a site that "
-                f"has left, or first run `fedwarden sign DIR --set run.dishonest={size - 2}`"
+                f"has left, or first run `fedwarden sign DIR --set run.dishonest={size - honest}`"
             )
         screening = self.screening
         if screening.when == "after_backdoor" and (

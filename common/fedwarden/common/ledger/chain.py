@@ -119,4 +119,5 @@ def shortfall(
     for signed in charters:
         newest = amendments.successor(signed, newest)
     staying = newest.staying(history.charter).intersection(members.active)
-    return min(lacking, len(staying - endorsers)) if len(staying) >= members.majority else lacking
+    most_stay = 2 * len(staying) > len(members.active)
+    return min(lacking, len(staying - endorsers)) if most_stay else lacking

@@ -171,6 +171,10 @@ def _sum(history: History, evidence: Evidence) -> Outcome:
     if flagged := [name for name in cohort.members if named[name] >= count.needed]:
         return {"void": pb.Void(flagged=flagged)}, True
     count.await_if_close(named.elements())
+    # The coordinator can keep the first samples from a member, and so take away its flags.
+    lacking = {s.signer for s in evidence if s.says.scan.lacks_samples}
+    if lacking and count.could_carry(named.elements(), len(lacking) + count.missing):
+        return {"void": pb.Void(absent=[n for n in history.members.active if n in lacking])}, False
     verdicts = [scan.verdict for scan in scans]
     clean = verdicts.count(pb.CLEAN)
     verdict = count.majority(verdicts)

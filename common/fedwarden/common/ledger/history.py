@@ -291,8 +291,8 @@ class History:
         self.members.follow(charter)
         self.suspects.follow(charter.roster)
         self.sums.start_afresh()
-        if self.start and self.sums.openings[self.subject] >= MAX_OPENINGS:
-            del self.sums.openings[self.subject]
+        if charter.screening.budget != self.previous_charter.screening.budget:
+            self.sums.openings.clear()
         if self.members.active != active:
             self.sums.last_round = None
         if charter.run.waits:

@@ -124,7 +124,9 @@ class Sums:
             return
         self._last_accepted = cohort
         for name in cohort.members:
-            self._longest[name] = max(self._longest.get(name, 0), cohort.declared(name))
+            # Declaring costs nothing, so only as much counts as the others make credible.
+            credible = min(cohort.declared(name), OUTGROWN * cohort.typical[name])
+            self._longest[name] = max(self._longest.get(name, 0), credible)
         self._coherences = [*self._coherences, self.last_coherence][-RECENT_ROUNDS:]
 
     def enquire(self, suspect: bytes = b"") -> None:

@@ -47,7 +47,7 @@ def halt_reason(history: History) -> str | None:
         case Halt.SAMPLES_SPENT:
             return (
                 f"{MAX_OPENINGS} attempts from one model have used up its screening budget "
-                f"({causes}). Any new charter renews the budget, and so shows more of each update"
+                f"({causes}). Any other screening.budget renews it, and shows more of each update"
             )
         case Halt.NO_TRAINED_MODEL:
             return f"no trained model passed the checks: {causes}"

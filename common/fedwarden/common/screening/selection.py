@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from fedwarden.common.config.settings import Guard, Screening
 from fedwarden.common.screening import hardened, published
@@ -14,7 +13,7 @@ from fedwarden.common.screening.result import Floats, Indices, Rule, UpdateMatri
 OVERSIZE = 3  # Times the median norm. A ciphertext cannot be clipped, only left out.
 # Robust deviations that honest updates recorded in the lab seldom passed.
 SECOND_LOOK: dict[Guard, float] = {"size": 9, "peaks": 18, "collusion": 9}
-# Honest members' scores by these guards swing from round to round, and a faint attacker's stay high.
+# Honest scores by these guards swing from round to round, and a faint attacker's stay high.
 # So a member's record grows by as much as their sum is over the usual, and shrinks if it is under.
 RECORDED: set[Guard] = {"peaks", "collusion"}
 USUAL_SCORE, BAD_RECORD, WORST_RECORD = 4, 6, 20
@@ -49,7 +48,7 @@ def select(
     model: Floats,
     weights: Floats,
     minimum: int,
-    record: ArrayLike = 0,
+    record: Sequence[int] = (0,),
 ) -> Indices:
     """The indices that `screen` keeps, topped up by score to `minimum`.
 
@@ -59,7 +58,9 @@ def select(
     result, norms = screen(updates, model, weights), np.linalg.norm(updates, axis=1)
     # A site with more data trains on more batches, so an update is oversized only beyond that.
     relative = norms / np.clip(weights / np.median(weights), 1, hardened.MAX_WEIGHT_RATIO)
-    barred = (relative > OVERSIZE * np.median(norms)) | (np.asarray(record) > BAD_RECORD)
+    # Most members are honest, so the better half is never barred for its record.
+    barred = np.asarray(record) > max(BAD_RECORD, np.median(record))
+    barred = barred | (relative > OVERSIZE * np.median(norms))
     passed = np.zeros(len(updates), bool)
     passed[np.asarray(list(result.kept), np.intp)] = True
     passed &= ~barred

@@ -10,22 +10,43 @@ import math
 import numpy as np
 
 from fedwarden.common.screening.hardened import standardised
-from fedwarden.common.screening.result import Floats, Indices
+from fedwarden.common.screening.result import Floats
 
 LEAST_VALUES = 100  # In a smaller sample, the noise is too far from normal.
 DRIFT = 1.5  # Standard errors that each round takes off the evidence, as in Page's CUSUM.
-CLEAN_ROUNDS = 2000  # The limit lets chance flag a member of an honest cohort once in so many.
+CLEAN_ROUNDS = 5000  # With normal noise, chance would flag an honest cohort once in so many.
 _OVERSHOOT = 1.166  # In Siegmund's formula for the time to a CUSUM's false alarm.
+
+
+def accumulate(evidence: Floats, first: Floats, opened: Floats) -> tuple[Floats, list[int]]:
+    """Add a round to the evidence on each member and pair. Also return whom that flags.
+
+    Members are measured against the cohort, so a liar shifts everyone a little. The clearest are
+    therefore set apart first, and the rest are measured again without them. Evidence stays at the
+    limit once it has passed it, so a member who returns is soon caught again.
+    """
+    count, after, flagged = len(evidence), evidence.copy(), list[int]()
+    tests = count * (count + 3) / 2  # Each pair, and each member in two directions.
+    limit = math.log(2 * DRIFT**2 * tests * CLEAN_ROUNDS) / (2 * DRIFT) - _OVERSHOOT
+    while 2 * len(flagged) < count:
+        rest = np.setdiff1d(np.arange(count), flagged)
+        among = np.ix_(rest, rest)
+        added = np.maximum(evidence[among] + measure(first[rest], opened[rest]) - DRIFT, 0)
+        after[among] = np.minimum(added, limit)
+        if not (clearest := _clearest(added, limit)):
+            break
+        flagged += rest[clearest].tolist()
+    return after, flagged
 
 
 def measure(first: Floats, opened: Floats) -> Floats:
     """How far the opened samples differ from the first, in standard errors.
 
-    The diagonal says how much further each member departs from the cohort. The rest says how much
-    more alike each pair's departures are, in direction and in place.
+    The diagonal says how much nearer to the cohort, or further from it, each member is. The rest
+    says how much more alike each pair's departures from it are, in direction and in place.
     """
     both, counts = np.hstack([first, opened]), (first.shape[1], opened.shape[1])
-    if min(counts) < LEAST_VALUES or not both.any():
+    if min(counts) < LEAST_VALUES or len(both) < 3 or not both.any():
         return np.zeros((len(both), len(both)))
     departures = standardised(_ratio(both, np.abs(both).mean(1, keepdims=True)))
     # Both grow as a logarithm, so that no few coordinates decide a mean.
@@ -34,31 +55,33 @@ def measure(first: Floats, opened: Floats) -> Floats:
     places -= places.mean(1, keepdims=True)
     contrast = np.repeat([-1 / counts[0], 1 / counts[1]], counts)
     contrast /= np.linalg.norm(contrast)
-    shifts = (_likeness(directions, contrast) + _likeness(places, contrast)) / math.sqrt(2)
-    np.fill_diagonal(shifts, _ratio(places @ contrast, places.std(1)))
+    total, spreads = np.zeros((len(both), len(both))), []
+    for values in (directions, places):
+        spreads.append(np.sqrt(np.maximum(_covariance(values, values), 0)))
+        total += _ratio(values * contrast @ values.T, spreads[-1])
+    # For sites that are alike, the two measures rise and fall together.
+    correlation = _ratio(_covariance(directions, places), spreads[0] * spreads[1]).clip(0, 1)
+    shifts: Floats = total / np.sqrt(2 + 2 * correlation)
+    np.fill_diagonal(shifts, np.abs(_ratio(places @ contrast, places.std(1))))
     return shifts
 
 
-def accumulate(evidence: Floats, shifts: Floats) -> tuple[Floats, Indices]:
-    """Add a round's shifts to the evidence. Also return whom that flags, the clearest first.
-
-    Evidence stays at the limit once it has passed it, so a member who returns is soon caught again.
-    """
-    tests = len(shifts) * (len(shifts) + 1) / 2
-    limit = math.log(2 * DRIFT**2 * tests * CLEAN_ROUNDS) / (2 * DRIFT) - _OVERSHOOT
-    evidence = np.maximum(evidence + shifts - DRIFT, 0)
-    highest = evidence.max(1)
-    # Those who share a payload with a flagged member need only half the evidence.
-    flagged = (highest > limit) | (evidence[highest > limit] > limit / 2).any(0)
-    order = np.argsort(-highest, kind="stable")
-    return np.minimum(evidence, limit), order[flagged[order]]
+def _clearest(evidence: Floats, limit: float) -> list[int]:
+    """The member past the limit, or else the pair, with any who have half as much against both."""
+    own = evidence.diagonal()
+    if own.max() > limit:
+        return [int(own.argmax())]
+    if evidence.max() <= limit:
+        return []
+    pair = list(divmod(int(evidence.argmax()), len(evidence)))
+    partners = np.flatnonzero((evidence[pair] > limit / 2).all(0))
+    return list(dict.fromkeys([*pair, *partners.tolist()]))
 
 
-def _likeness(values: Floats, contrast: Floats) -> Floats:
-    """The contrast of each pair's products, over their standard deviation."""
-    count, squares = values.shape[1], np.square(values)
-    variance = squares @ squares.T / count - np.square(values @ values.T / count)
-    return _ratio(values * contrast @ values.T, np.sqrt(np.maximum(variance, 0)))
+def _covariance(one: Floats, other: Floats) -> Floats:
+    """For each pair of rows: between their products in `one`, and their products in `other`."""
+    count, mixed = one.shape[1], one * other
+    return np.asarray(mixed @ mixed.T / count - (one @ one.T) * (other @ other.T) / count**2)
 
 
 def _ratio(values: Floats, scale: Floats) -> Floats:

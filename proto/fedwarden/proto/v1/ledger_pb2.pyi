@@ -328,7 +328,7 @@ class Kept(_message.Message):
     def members(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def records(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """For each member who declared, by name: how far its peaks have stood out, round after round."""
+        """For each member who declared, by name: how far its samples have stood out, round after round."""
 
     def __init__(
         self,
@@ -380,10 +380,13 @@ class Scan(_message.Message):
     COHERENCE_FIELD_NUMBER: _builtins.int
     FLAGGED_FIELD_NUMBER: _builtins.int
     INSPECTION_FIELD_NUMBER: _builtins.int
+    LACKS_SAMPLES_FIELD_NUMBER: _builtins.int
     model: _builtins.bytes
     verdict: Global___Verdict.ValueType
     coherence: _builtins.float
     """The sum's norm, over the most that updates of the usual length could give."""
+    lacks_samples: _builtins.bool
+    """The signer was not shown the first samples, so it could not compare the opened ones with them."""
     @_builtins.property
     def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -408,10 +411,11 @@ class Scan(_message.Message):
         coherence: _builtins.float = ...,
         flagged: _abc.Iterable[_builtins.str] | None = ...,
         inspection: Global___Inspection | None = ...,
+        lacks_samples: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["inspection", b"inspection"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["coherence", b"coherence", "flagged", b"flagged", "inspection", b"inspection", "labels", b"labels", "masked_metrics", b"masked_metrics", "model", b"model", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["coherence", b"coherence", "flagged", b"flagged", "inspection", b"inspection", "labels", b"labels", "lacks_samples", b"lacks_samples", "masked_metrics", b"masked_metrics", "model", b"model", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
