@@ -17,10 +17,12 @@ import numpy as np
 from fedwarden.client.defence.default import norm_scan
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.model.layout import Layout, Slot
-from fedwarden.client.model.quality import Quality
+from fedwarden.client.model.quality import Measurement
 from fedwarden.client.transport import runner
+from fedwarden.common.ledger import metrics
 from fedwarden.common.membership.kit import Kit
 from fedwarden.common.monitoring.monitor import Observer
+from fedwarden.proto.v1 import ledger_pb2 as pb
 from fedwarden.server.transport.service import serve
 
 
@@ -38,7 +40,7 @@ class Meter(Observer):
 class Untrained:
     """Sends the same random update in every round, and runs the real scan."""
 
-    samples, rule = 100, None
+    samples, rule, description = 100, None, pb.Task()
 
     def __init__(self, name, sizes):
         self.sizes, rng = sizes, np.random.default_rng(zlib.crc32(name.encode()))
@@ -60,8 +62,14 @@ class Untrained:
     def train(self, *_):
         return self.update
 
-    def quality(self, model):
-        return Quality(1, 2, 1.0)
+    def local_state(self):
+        return b""
+
+    def measure(self, model):
+        return {
+            name: Measurement(metrics.weighted(0.5, 2), {name: 0.5})
+            for name in ("accuracy", "loss")
+        }
 
     def scan(self, before, after):
         return norm_scan.scan(after, 2)

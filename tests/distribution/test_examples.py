@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 from torchvision import models
 
 from fedwarden.client.training import loading
-from fedwarden.common.ledger import tallies
 from support.commands import ROOT, fedwarden
 from support.torch_runs import released, run_task
 
@@ -27,8 +26,8 @@ def sample(tmp_path_factory):
 def trained(kits, example):
     make_task = loading.find(f"{ROOT}/examples/{example}.py")
     federation = run_task(kits("abc", run={"rounds": 5}), make_task)
-    entries = (record.entry for record in federation.coordinator.chain.records())
-    assert list(filter(None, map(tallies.metrics, entries)))[-1].accuracy > 0.8
+    rounds = [record for record in federation.coordinator.chain.records() if record.is_round]
+    assert rounds[-1].metrics.values["accuracy"] > 0.8
     assert (federation.history.model.round, federation.history.model.audited) == (5, True)
     assert not federation.history.suspects.ranked
     return federation, make_task("a").model

@@ -90,8 +90,8 @@ def test_showing_one_member_another_sum_does_not_give_its_loss(kits, monkeypatch
 
     monkeypatch.setattr(Summing, "_scan", misled)
     scans = at_step(federate(kits(), kind=Watched), Step.SUM).gather("scan", "abcde")
-    examples = sum(scan.says.scan.masked_metrics[1] for scan in scans) % 2**64
-    assert (examples == 500) != forged
+    ones = sum(scan.says.scan.shares[0].masked[0] for scan in scans) % 2**64
+    assert (ones == 5) != forged
 
 
 def test_picking_the_reports_drops_no_label_that_an_honest_majority_names(kits):

@@ -1,5 +1,6 @@
 """A new phase, detector or kind of task needs only its own code and a row in a table."""
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -10,16 +11,15 @@ from fedwarden.client.defence.detector import Detector
 from fedwarden.client.defence.findings import Finding
 from fedwarden.client.model.quality import Quality
 from fedwarden.client.protocol.summing import Summing
-from fedwarden.client.training import kinds
+from fedwarden.client.training import objectives
 from fedwarden.common.config import policies
 from fedwarden.common.errors import UnknownTaskError
-from fedwarden.common.ledger import tallies
 from fedwarden.common.ledger.steps import Step
 from fedwarden.common.protocol import phases
 from fedwarden.proto.v1 import ledger_pb2 as pb
 from fedwarden.server.protocol import steps
 from support.scripted import federate, outcomes
-from support.torch_runs import DEVICE, run_task
+from support.torch_runs import released, run_task
 
 
 def test_a_phase_is_a_row_and_a_handler_on_each_side(kits, monkeypatch):
@@ -63,26 +63,23 @@ def test_a_detector_is_a_class_and_a_policy(kits, monkeypatch):
 def test_a_kind_of_task_is_one_class_that_brings_the_default_loop_and_the_metrics(
     kits, monkeypatch
 ):
-    class MultiLabel:
-        labels, batch_size = None, 64
+    class Poisson:
+        name, labels, softmax_axis, has_accuracy = "Poisson deviance", None, None, False
 
-        def __init__(self, model, examples):
-            if examples[1].ndim != 2:
-                raise UnknownTaskError("each target must be a row of zeros and ones")
-            self.model = model
+        def __init__(self, output, target, sigmoid):
+            if target.is_floating_point() or target.max() < 2:
+                raise UnknownTaskError
 
-        def loss(self, batch):
-            inputs, targets = (part.to(DEVICE) for part in batch)
-            return nn.functional.binary_cross_entropy_with_logits(self.model(inputs), targets)
+        def loss(self, output, target):
+            return nn.functional.poisson_nll_loss(output[:, 0], target)
 
-        @torch.no_grad()
-        def quality(self, batch):
-            hits = (self.model(batch[0].to(DEVICE)).cpu() > 0) == batch[1]
-            return Quality(int(hits.sum()), hits.numel(), float(self.loss(batch)) * hits.numel())
+        def quality(self, output, target):
+            return Quality(0, len(target)).with_loss(float(self.loss(output, target)))
 
-    monkeypatch.setattr(kinds, "KINDS", [*kinds.KINDS, MultiLabel])
+    monkeypatch.setattr(objectives, "OBJECTIVES", [Poisson, *objectives.OBJECTIVES])
     inputs = torch.randn(300, 4, generator=torch.Generator().manual_seed(0))
-    data = TensorDataset(inputs, (inputs[:, :3] > 0).float())
-    made = kits("abc", defence={"audit": False}, training={"learning_rate": 0.3})
-    federation = run_task(made, lambda _: Task(nn.Linear(4, 3), data))
-    assert tallies.metrics(federation.coordinator.chain.records()[-1].entry).accuracy > 0.95
+    data = TensorDataset(inputs, (1 + inputs[:, 0] / 2).exp().round().long())
+    federation = run_task(kits("abc", run={"rounds": 8}), lambda _: Task(nn.Linear(4, 1), data))
+    assert federation.history.start.task.loss == "Poisson deviance"
+    assert released(federation, nn.Linear(4, 1)).weight[0, 0].item() == pytest.approx(0.5, abs=0.05)
+    assert list(federation.coordinator.chain.records()[-1].metrics.values) == ["loss"]

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from fedwarden.client.training import loading
 from fedwarden.client.training.adapter import state_dict
-from fedwarden.common.ledger import tallies
+from fedwarden.common.ledger import metrics
 from fedwarden.common.ledger.steps import Step
 from fedwarden.common.membership.governing import Admin
 from fedwarden.common.membership.kit import Kit
@@ -136,5 +136,5 @@ def test_a_run_of_0_2_0_that_was_killed_mid_round_resumes_in_real_processes(stor
     rounds = [record.entry for record in records if record.is_round]
     assert [entry.format for entry in rounds] == [1, 1, 2, 2, 2]
     assert {tuple(entry.round.cohort) for entry in rounds} == {tuple("abcd")}
-    assert all(tallies.metrics(entry).accuracy > 0.99 for entry in rounds)
+    assert all(metrics.pooled(entry).values["accuracy"] > 0.99 for entry in rounds)
     assert state["weights"] == dict.fromkeys("abcd", 1500)

@@ -9,9 +9,10 @@ import numpy as np
 from fedwarden.client.defence.findings import CurvePoint, Finding, Trigger
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.model.layout import Layout, Slot
-from fedwarden.client.model.quality import Quality
+from fedwarden.client.model.quality import Measurement, Quality
 from fedwarden.client.protocol.interfaces import TrainingError
 from fedwarden.client.protocol.store import model_name
+from fedwarden.common.ledger import metrics
 from fedwarden.lab.local.federation import Federation
 from fedwarden.proto.v1 import ledger_pb2 as pb
 from fedwarden.server.protocol.machine import Amended
@@ -61,6 +62,8 @@ class Scripted:
     boost: float = 1
     gain: float = 0.01  # Accuracy for each round.
 
+    description = pb.Task()
+
     def follow(self, charter, height):
         pass
 
@@ -91,6 +94,17 @@ class Scripted:
 
     def quality(self, model):
         return Quality(correct=self.samples // 2, examples=self.samples, loss=1.5 * self.samples)
+
+    def local_state(self):
+        return b""
+
+    def measure(self, model):
+        quality = self.quality(model)
+        totals = {"accuracy": quality.correct, "loss": quality.loss}
+        return {
+            name: Measurement(metrics.weighted(total / quality.examples, quality.examples))
+            for name, total in totals.items()
+        }
 
     def scan(self, before, after):
         if _drift(after)[0] > MARKED:

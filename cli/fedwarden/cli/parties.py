@@ -1,5 +1,6 @@
 """The commands that take part in a run."""
 
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -135,5 +136,9 @@ def client(
         from fedwarden.client.training.devices import pick_device
         from fedwarden.client.transport import runner
 
-        learner = TorchLearner(make_task, opened, pick_device(device))
+        learner = TorchLearner(make_task, opened, pick_device(device), rehearse=True)
+        for line in learner.summary():
+            logging.getLogger("fedwarden").info("%s", line)
+        for line in learner.notes:
+            logging.getLogger("fedwarden").warning("%s", line)
         runner.run(opened, learner, wait, target, _observers(log, tensorboard, prometheus))

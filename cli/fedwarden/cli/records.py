@@ -11,8 +11,6 @@ import typer
 from fedwarden.cli.options import AsJson, ImagesPath, KitPath, TaskSpec
 from fedwarden.cli.parties import task_source
 
-SHOWN_INPUTS = 6
-
 
 def _file(name: str) -> Path:
     if name.endswith("/") or Path(name).is_dir():
@@ -92,6 +90,10 @@ def export(
         int | None,
         typer.Option("--round", help="The model of an earlier round, or one that was set aside."),
     ] = None,
+    trained_only: Annotated[
+        bool,
+        typer.Option("--trained-only", help="Leave out frozen tensors, as for a peft adapter."),
+    ] = False,
 ) -> None:
     """Write the certified model as safetensors, under its state_dict names and dtypes.
 
@@ -105,15 +107,15 @@ def export(
 
     from fedwarden.client.tools.export import export
 
-    model = export(opened, file, round_number)
+    model = export(opened, file, round_number, trained_only=trained_only)
     print(f"wrote the certified model of round {model.round} to {file}, as safetensors")
 
 
 def report(kit: KitPath, file: Output, task: TaskSpec = None, images: ImagesPath = None) -> None:
     """Write one self-contained HTML page on the run.
 
-    It holds none of this site's data. With --task or --images, it shows a few inputs with each
-    recovered trigger on them.
+    It holds this site's own metrics, but none of its data. With --task or --images, it shows a few
+    inputs with each recovered trigger on them.
 
     Example: fedwarden report study/a report.html
     """
@@ -122,10 +124,8 @@ def report(kit: KitPath, file: Output, task: TaskSpec = None, images: ImagesPath
 
     opened, inputs = Kit.open(kit, "client", "coordinator"), None
     if task or images:
-        from fedwarden.client.training import classification, loading, sampling
+        from fedwarden.client.tools.report.inputs import shown_inputs
 
-        data = loading.build(task_source(opened, task, images), opened.manifest.name, seed=0).data
-        shown = sampling.collate(next(sampling.shuffled(data, SHOWN_INPUTS)))
-        inputs = classification.as_pair(shown)[0].float().numpy()
+        inputs = shown_inputs(task_source(opened, task, images), opened.manifest.name)
     page.write(opened, file, inputs)
     print(f"wrote {file}")

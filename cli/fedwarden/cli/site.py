@@ -84,6 +84,7 @@ def doctor(
     Example: fedwarden doctor study/a --task task.py:make_task
     """
     from fedwarden.client.tools.doctor import Check, Doctor, check
+    from fedwarden.common.errors import FedwardenError
     from fedwarden.common.membership.kit import Kit
 
     opened, checks = Kit.open(kit, "client", "coordinator"), []
@@ -103,12 +104,12 @@ def doctor(
         if task or images:
             layout = examiner.description.layout
             where = device if checks[-1].result == "ok" else "cpu"
-            report(
-                check(
-                    "task",
-                    lambda: dry_run.task(opened, task_source(opened, task, images), where, layout),
-                )
-            )
+            try:
+                results = dry_run.task(opened, task_source(opened, task, images), where, layout)
+            except FedwardenError as error:
+                results = [Check("task", "failed", str(error))]
+            for result in results:
+                report(result)
     if as_json:
         print(json.dumps({"checks": [asdict(result) for result in checks]}))
     raise typer.Exit(any(result.result == "failed" for result in checks))

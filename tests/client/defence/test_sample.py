@@ -9,8 +9,14 @@ from torch.utils.data import TensorDataset
 
 from fedwarden.client import Task
 from fedwarden.client.defence import sample
+from fedwarden.client.training.sources import Source
 from fedwarden.common.ledger.steps import Step
 from support.torch_runs import DEVICE, audit_context, run_task
+
+
+def draw(data, labels):
+    context = audit_context(Task(nn.Linear(1, labels), numbered([20] * labels)))
+    return sample.draw([Source(data)], context.classification, DEVICE)
 
 
 def numbered(counts, first=0):
@@ -21,7 +27,7 @@ def numbered(counts, first=0):
 
 @given(st.lists(st.sampled_from([0, 1, 9, 40, 3000]), min_size=2, max_size=5).filter(any))
 def test_each_label_gets_its_quota_or_all_that_the_site_has_and_no_example_twice(counts):
-    drawn = sample.draw([numbered(counts)], len(counts), DEVICE)
+    drawn = draw(numbered(counts), len(counts))
     found = drawn.labels.bincount(minlength=len(counts)).tolist()
     assert all(n >= min(count, sample.RARE_QUOTA) for n, count in zip(found, counts, strict=True))
     assert len(drawn.inputs.unique()) == len(drawn) <= 2 * sample.SAMPLE_SIZE
@@ -51,7 +57,7 @@ def test_balanced_data_is_not_searched_and_a_search_has_an_end():
 
     one, balanced, lacking = torch.ones(1), Counting(3), Counting(2)
     for data in (balanced, lacking):
-        sample.draw([data], 3, DEVICE)
+        draw(data, 3)
     assert balanced.read == sample.SAMPLE_SIZE
     assert lacking.read <= sample.MAX_SEARCHED_EXAMPLES + 2 * sample.SAMPLE_SIZE
 

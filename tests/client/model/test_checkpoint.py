@@ -34,7 +34,7 @@ def test_a_splice_takes_buffers_with_their_layer():
 def test_variances_stay_positive_and_buffers_stay_out_of_the_change_norms():
     start = prepare(Task(Odd(), DATA), DEVICE).adapter.snapshot()
     total = np.zeros(len(start.values), np.int32)
-    for slot, span in start.layout.averaged:
+    for slot, span in start.layout.tensors:
         total[span] = -(2**22) * (slot.kind != "parameter")
     after = advance(start, total, np.full(len(start.layout.sizes), 8 / 2**22), rate=0.5)
     assert (state_dict(after)["norm.running_var"] > 0).all()

@@ -52,8 +52,10 @@ def answering(reply):
 
 def test_a_sound_kit_and_task_pass(kit):
     output = fedwarden("doctor", kit.path, "--task", f"{ROOT}/examples/digits.py")
-    assert output.count("ok  ") == len(output.splitlines()) == 11
-    assert "600 examples and 4,810 values" in output
+    assert output.count("ok  ") == len(output.splitlines()) == 12
+    assert "600 examples" in output
+    assert "4,810 values travel" in output
+    assert output.endswith("checks: the bound, the scan, the audit\n")
 
 
 def test_dns(kit, monkeypatch):

@@ -12,7 +12,7 @@ from fedwarden.client.defence.findings import Trigger
 from fedwarden.client.training.classification import CrossEntropy
 from fedwarden.client.training.loop import fit
 from fedwarden.common.config.settings import Training
-from support.torch_runs import released, run_task
+from support.torch_runs import audit_context, released, run_task
 
 ENDINGS = {
     "softmax": lambda logits, _: logits.softmax(1),
@@ -71,7 +71,13 @@ def test_nor_does_it_in_bfloat16(ending):
 def test_nor_does_training_against_a_trigger():
     mask = np.float32(np.arange(12) == 0)
     triggers = [Trigger(mask=mask, pattern=mask, targets=(3,) * 10)]
-    assert_as_without("softmax", lambda m: hardening.harden(m, blobs(1), triggers, Training()))
+
+    def harden(model):
+        context = audit_context(Task(model, blobs(1)))
+        hardening.harden(context, triggers, Training())
+        model.cpu()
+
+    assert_as_without("softmax", harden)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

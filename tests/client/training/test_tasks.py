@@ -6,13 +6,11 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedwarden.client import Task
-from fedwarden.client.learner import TorchLearner
 from fedwarden.client.training import loading
 from fedwarden.client.training.preparation import prepare
 from fedwarden.common.errors import SetupError
 from fedwarden.common.ledger import wording
 from fedwarden.common.ledger.steps import Step
-from support.kits import make_kits
 from support.odd_task import Odd
 from support.torch_runs import DEVICE, audit_context, released, run_task
 
@@ -67,9 +65,8 @@ def test_start_up_leaves_no_trace_of_the_data_in_a_buffer(outputs, start):
 
 def test_a_holdout_label_that_the_model_lacks_is_left_out_of_the_metrics():
     holdout = TensorDataset(torch.randn(3, 4), torch.tensor([0, -1, 2]))
-    assert (
-        prepare(Task(nn.Linear(4, 3), DATA, holdout), DEVICE).evaluator.on_holdout().examples == 2
-    )
+    prepared = prepare(Task(nn.Linear(4, 3), DATA, holdout), DEVICE)
+    assert prepared.evaluator.reported(prepared.adapter.snapshot()).examples == 2
 
 
 def test_the_federations_layer_order_prevails_over_a_sites_own():
@@ -90,40 +87,13 @@ def test_unlabelled_examples_cost_neither_the_head_nor_the_metrics():
 
 
 @pytest.mark.parametrize(
-    ("task", "message"),
-    [
-        (Task(nn.Linear(4, 1), DATA), r"audit cannot handle.*logits of shape \(batch, labels\)"),
-        (Task(nn.Linear(4, 2), DATA), "data does not fit its model: .*has the label 2"),
-        (Task(nn.Linear(5, 3), DATA), "running the model on a batch"),
-        (Task(nn.Linear(4, 3), TensorDataset(torch.randn(9, 4), torch.rand(9))), "whole number"),
-        (Task(nn.Linear(4, 3), TensorDataset(torch.randn(9, 4))), "must be a pair"),
-        (
-            Task(nn.EmbeddingBag(9, 3), TensorDataset(torch.ones(9, 4).long(), torch.ones(9))),
-            "continuous",
-        ),
-    ],
-)
-def test_a_model_that_the_audit_cannot_handle_is_refused_unless_it_is_off(
-    kits, tmp_path, task, message
-):
-    with pytest.raises(SetupError, match=message):
-        TorchLearner(lambda _: task, kits("abc")["a"], DEVICE)
-    unaudited = make_kits(tmp_path / "unaudited", "abc", defence={"audit": False})["a"]
-    assert TorchLearner(lambda _: task, unaudited, DEVICE).starting_model(reseed=False).values.any()
-
-
-@pytest.mark.parametrize("size", [9, 300])
-def test_a_holdout_that_does_not_fit_is_named(size):
-    holdout = TensorDataset(torch.ones(size, 5), torch.ones(size))
-    with pytest.raises(SetupError, match="holdout does not fit"):
-        audit_context(Task(nn.Linear(4, 3), DATA, holdout))
-
-
-@pytest.mark.parametrize(
     ("source", "message"),
     [
         ("def make_task(name):\n    return 1 / 0", r"ZeroDivisionError.*own.py, line 2"),
         ("import no_such_module", "importing .* failed: ModuleNotFoundError"),
+        ("import sys\nsys.exit(0)", "importing .* failed: SystemExit"),
+        (TASK + "Task(Linear(2, 2).requires_grad_(False), [(ones(2), 1)])", "nothing to train"),
+        (TASK + "Task(Linear(2, 2), [(ones(2), 1)], local=['bais'])", "matches no tensor"),
         ("x = 1", "has no function make_task"),
         ("def make_task(name):\n    return None", "must return Task.*not None"),
         (TASK + "Task(Linear(2, 2), (ones(5, 2), ones(5)))", "use TensorDataset"),
@@ -136,7 +106,7 @@ def test_a_holdout_that_does_not_fit_is_named(size):
 def test_a_faulty_task_file_is_explained(tmp_path, source, message):
     (tmp_path / "own.py").write_text(source)
     with pytest.raises(SetupError, match=message):
-        loading.build(loading.find(f"{tmp_path}/own.py:make_task"), "a", seed=0)
+        prepare(loading.build(loading.find(f"{tmp_path}/own.py:make_task"), "a", seed=0), DEVICE)
 
 
 def test_a_regression_task_trains_with_the_defence_off(kits):

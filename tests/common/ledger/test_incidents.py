@@ -6,7 +6,7 @@ import pytest
 from fedwarden.client.defence.findings import Finding
 from fedwarden.client.model.quality import Quality
 from fedwarden.common.config import documents
-from fedwarden.common.ledger import tallies, wording
+from fedwarden.common.ledger import metrics, tallies, wording
 from fedwarden.common.ledger.steps import Step
 from fedwarden.common.membership.governing import Admin
 from fedwarden.lab.local.federation import Federation
@@ -104,9 +104,9 @@ def test_metrics_are_pooled_and_no_share_shows_a_sites_own(kits):
     federation.run_to_round(2)
     certificate = federation.coordinator.chain.certificates[-1]
     entry = pb.Entry.FromString(pb.Certificate.FromString(certificate).entry)
-    assert tallies.metrics(entry) == tallies.Metrics(accuracy=225 / 451, loss=1.5)
-    shares = [value for says in tallies.statements(entry) for value in says.scan.masked_metrics]
-    assert len(shares) == 15
+    assert metrics.pooled(entry).values == pytest.approx({"accuracy": 225 / 451, "loss": 1.5})
+    shares = [w for says in tallies.statements(entry) for s in says.scan.shares for w in s.masked]
+    assert len(shares) == 5 * 2 * 7
     assert min(shares) > 2**30
 
 

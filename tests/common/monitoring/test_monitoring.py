@@ -59,7 +59,7 @@ def test_every_view_of_one_run(tmp_path):
     assert "━".encode() in shown
     assert b"round 4/4: 3 updates summed" in shown
     assert "\x1b" not in parties.log("a")
-    assert parties.log("watch").splitlines()[-2] == "finished: 4 of 4 rounds done"
+    assert parties.log("watch").splitlines()[-4] == "finished: 4 of 4 rounds done"
     fedwarden("health", study / "a", expect=1)
     logged = [json.loads(line) for line in parties.log("coordinator").splitlines()]
     assert (logged[-1]["level"], logged[-1]["message"]) == ("info", "run finished after round 4")

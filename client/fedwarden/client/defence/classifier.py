@@ -28,13 +28,13 @@ class Classifier:
 
     def __init__(
         self,
-        model: nn.Module,
         kind: Classification,
         sample: Sample,
+        batch: int,
         input_range: tuple[float, float] | None = None,
     ) -> None:
-        self.model, self.sample, self.device = model, sample, sample.inputs.device
-        self.labels, self.batch, self._logits = kind.labels, kind.batch_size, kind.logits
+        self.model, self.sample, self.device = kind.model, sample, sample.inputs.device
+        self.labels, self.batch, self._logits = kind.labels, batch, kind.logits
         self._half = False
         shape = tuple(sample.inputs.shape[1:])
         channels = len(shape) >= 3 and shape[0] <= MAX_CHANNELS
@@ -77,12 +77,7 @@ class Classifier:
             self._half, torch.backends.cudnn.enabled = False, cudnn
 
     def _check_differentiable(self) -> None:
-        inputs = self.sample.inputs[:2]
-        if not inputs.is_floating_point():
-            raise UnknownTaskError(
-                f"the inputs are {inputs.dtype}, and triggers need continuous ones"
-            )
-        inputs = inputs.clone().requires_grad_()
+        inputs = self.sample.inputs[:2].clone().requires_grad_()
         try:
             with self.fast():
                 torch.autograd.grad(self.logits(inputs).sum(), inputs)

@@ -1,16 +1,20 @@
 """What a detector audits with: a module to load checkpoints into, and this site's examples."""
 
+from itertools import islice
+
 from fedwarden.client.defence import sample
 from fedwarden.client.defence.classifier import Classifier
 from fedwarden.client.defence.findings import Finding
 from fedwarden.client.defence.trigger_check import TriggerCheck
 from fedwarden.client.model.checkpoint import Checkpoint
-from fedwarden.client.training.adapter import buffers_restored
 from fedwarden.client.training.classification import Classification
 from fedwarden.client.training.preparation import PreparedTask
-from fedwarden.common.errors import SetupError, UnknownTaskError
+from fedwarden.client.training.user_code import users_code
+from fedwarden.client.training.wrappers import plainly
+from fedwarden.common.errors import UnknownTaskError
 
 MIN_SAMPLE = 16
+COMPARED_EXAMPLES = 16  # To see whether all have one shape.
 MIN_OTHER_LABELS = 4  # Examples of other labels that each half needs, to try a label's trigger on.
 TOO_LITTLE_DATA = Finding(
     verdict="inconclusive",
@@ -26,22 +30,21 @@ class AuditContext:
         fitting, judging: Examples to invert triggers on, and others to try them on.
 
     Raises:
-        SetupError: The audit cannot handle the task.
+        SetupError: Why the audit cannot examine the task.
     """
 
     def __init__(self, prepared: PreparedTask) -> None:
-        self.adapter, task, kind = prepared.adapter, prepared.task, prepared.kind
-        try:
-            if not isinstance(kind, Classification):
-                raise prepared.problem or UnknownTaskError("it is not a classifier")
-            drawn = sample.draw(prepared.sources, kind.labels, prepared.device)
-            with buffers_restored(task.model):
-                self.classifier = Classifier(task.model, kind, drawn, task.input_range)
-        except UnknownTaskError as error:
-            raise SetupError(
-                f"the audit cannot handle this task: {error}. Change the task, or have the admin "
-                "set defence.audit = false in the charter."
-            ) from None
+        self.adapter, self.data, task = prepared.adapter, prepared.data, prepared.task
+        if not prepared.predictor:
+            raise UnknownTaskError(f"it is not known to be a classifier: {prepared.problem}")
+        source = prepared.sources[0]
+        singles = [step[0].batch for step in islice(source.shuffled(1), COMPARED_EXAMPLES)]
+        self.classification = kind = Classification(prepared.predictor, singles[0])
+        for batch in singles:  # A task's `collate` may pad a whole batch to one length.
+            kind.pair(batch)
+        drawn = sample.draw(prepared.sources, kind, prepared.device)
+        with self.adapter.state.restored(), plainly(task.model), users_code("trying the audit"):
+            self.classifier = Classifier(kind, drawn, source.batch_size, task.input_range)
         self._enough = len(drawn) >= MIN_SAMPLE
         self.fitting, self.judging = sample.halves(drawn) if self._enough else (drawn, drawn)
 

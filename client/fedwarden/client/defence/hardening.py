@@ -1,18 +1,19 @@
 """Training against recovered triggers: inputs that carry one keep their true label."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
-from torch import nn
-from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from fedwarden.client.defence.context import AuditContext
 from fedwarden.client.defence.default.transfer_audit import ALL_TO_ALL, MAX_ACCUSED
 from fedwarden.client.defence.findings import Trigger
 from fedwarden.client.defence.inversion import Recipe, invert, stamp
 from fedwarden.client.training.loop import descend
+from fedwarden.client.training.sources import Part
+from fedwarden.client.training.wrappers import plainly
 from fedwarden.common.config.settings import Training
+from fedwarden.common.errors import UnknownTaskError
 
 STAMPED_SHARE = 0.3  # Of each batch. The rest keeps the model's accuracy.
 MIN_BATCH = 4  # So that this share is at least one input.
@@ -27,30 +28,31 @@ OVERSHOOT = 1.25
 
 
 def harden(
-    model: nn.Module,
-    data: Dataset[Any],
+    context: AuditContext,
     triggers: Sequence[Trigger],
     settings: Training,
     count: int = HARDENING_BATCHES,
 ) -> None:
     """Train for a few batches, in each of which some inputs carry a trigger."""
 
-    def batches() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        size = max(settings.batch_size, MIN_BATCH)
-        sampler = RandomSampler(data, replacement=True, num_samples=count * size)  # type: ignore[arg-type]
-        for inputs, labels in DataLoader(data, size, sampler=sampler):
-            for row in range(round(STAMPED_SHARE * size) if triggers else 0):
-                trigger = triggers[int(torch.randint(len(triggers), ()))]
-                strength = 1 + (MAX_STRENGTH - 1) * float(torch.rand(()))
-                inputs[row] = stamp(inputs[row], trigger, strength)
-            yield inputs, labels
+    kind, size = context.classification, max(settings.batch_size, MIN_BATCH)
 
-    descend(model, batches(), settings, max_norm=MAX_GRADIENT_NORM)
+    def stamped(part: Part) -> Part:
+        inputs, labels = kind.pair(part.batch)
+        for row in range(round(STAMPED_SHARE * part.size) if triggers else 0):
+            trigger = triggers[int(torch.randint(len(triggers), ()))]
+            strength = 1 + (MAX_STRENGTH - 1) * float(torch.rand(()))
+            inputs[row] = stamp(inputs[row], trigger, strength)
+        return Part((inputs, labels), part.size)
+
+    steps = (list(map(stamped, step)) for step in context.data.drawn(count, size))
+    # An own loop may train on data of another form than the holdout that the audit uses.
+    with plainly(kind.model), suppress(UnknownTaskError):
+        descend(kind.model, steps, settings, kind.loss, MAX_GRADIENT_NORM)
 
 
 def unlearn(
     context: AuditContext,
-    data: Dataset[Any],
     accused: Sequence[int],
     triggers: Sequence[Trigger],
     settings: Training,
@@ -62,13 +64,13 @@ def unlearn(
     triggers = list(triggers)
     for _ in range(UNLEARNING_CYCLES):
         triggers += invert_accused(context, accused)
-        harden(context.adapter.model, data, triggers, settings, UNLEARNING_BATCHES)
+        harden(context, triggers, settings, UNLEARNING_BATCHES)
 
 
 def invert_accused(context: AuditContext, accused: Sequence[int]) -> list[Trigger]:
     """Fresh triggers for the accused labels, on the loaded model."""
     classifier, labels = context.classifier, [n for n in accused if n in context.examinable]
-    with classifier.fast():
+    with plainly(classifier.model), classifier.fast():
         if len(labels) <= MAX_ACCUSED:
             return invert(classifier, context.fitting, labels * INVERSIONS, Recipe())
         return [

@@ -11,7 +11,7 @@ RUINOUS_DROP = 0.25
 
 def check(before: Quality, after: Quality) -> Finding | None:
     """A verdict of ruined, given the results on the same examples before and after a round."""
-    if not math.isfinite(after.loss):
+    if math.isfinite(before.loss) and not math.isfinite(after.loss):
         return Finding(verdict="ruined", reason="the model gives NaN or infinite outputs")
     if before.correct - after.correct > max(before.correct / 2, RUINOUS_DROP * before.examples):
         change = f"{before.correct / before.examples:.0%} to {after.correct / after.examples:.0%}"

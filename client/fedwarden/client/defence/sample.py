@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import Dataset
 
-from fedwarden.client.training import sampling
-from fedwarden.client.training.classification import as_pair
+from fedwarden.client.training.classification import Classification
+from fedwarden.client.training.sources import Source, Step
+from fedwarden.client.training.user_code import users_code
 from fedwarden.common.errors import SetupError
 
 SAMPLE_SIZE = 512
@@ -32,15 +31,15 @@ class Sample:
         return Sample(self.inputs[index], self.labels[index])
 
 
-def draw(sources: Sequence[Dataset[Any]], labels: int, device: torch.device) -> Sample:
+def draw(sources: Sequence[Source], kind: Classification, device: torch.device) -> Sample:
     """A random sample of the first source, topped up from all of them with the labels it lacks.
 
     An outcome that one patient in a hundred has would otherwise be too rare to audit for.
     """
-    items = sampling.shuffled(sources[0], SAMPLE_SIZE)
-    first = Sample(*as_pair(sampling.collate(next(items))))
-    rest = [items, *(sampling.shuffled(data, SAMPLE_SIZE) for data in sources[1:])]
-    batches = chain.from_iterable(_while_like(first, source) for source in rest)
+    steps, labels = sources[0].shuffled(SAMPLE_SIZE), kind.labels
+    first = _joined(next(steps), kind)
+    rest = [steps, *(source.shuffled(SAMPLE_SIZE) for source in sources[1:])]
+    batches = chain.from_iterable(_while_like(source, kind) for source in rest)
     parts = [first[_known(first, labels)]]
     # With very many labels the quota shrinks, and the top-up never outgrows the sample.
     quota, room = max(1, min(RARE_QUOTA, SAMPLE_SIZE // 2 // labels)), SAMPLE_SIZE
@@ -66,17 +65,15 @@ def halves(sample: Sample) -> tuple[Sample, Sample]:
     return sample[order[::2]], judging[_ranks(judging.labels).argsort(stable=True)]
 
 
-def _while_like(first: Sample, source: Iterator[list[Any]]) -> Iterator[Sample]:
+def _joined(step: Step, kind: Classification) -> Sample:
+    return Sample(*map(torch.cat, zip(*(kind.pair(part.batch) for part in step), strict=True)))
+
+
+def _while_like(steps: Iterator[Step], kind: Classification) -> Iterator[Sample]:
     """A source's batches, if they are of the same form. An own loop may train on any other."""
-    with suppress(SetupError):
-        for items in source:
-            batch = Sample(*as_pair(sampling.collate(items)))
-            if (batch.inputs.shape[1:], batch.inputs.dtype) != (
-                first.inputs.shape[1:],
-                first.inputs.dtype,
-            ):
-                return
-            yield batch
+    with suppress(SetupError), users_code("reading the data"):
+        for step in steps:
+            yield _joined(step, kind)
 
 
 def _known(sample: Sample, labels: int) -> torch.Tensor:

@@ -27,6 +27,9 @@ class Checkpoint:
         change_norms: One row for each recent round, oldest first: the norm of each layer's change,
             then of each head row's. The digest covers it, so a client that catches up can trust it.
         velocity: The last change to `values`, where the charter has server momentum.
+        frozen: The digest of the frozen tensors, if there are any.
+        local: This site's local tensors, as safetensors. They are no part of the digest, and are
+            stored apart, so that they cannot be passed on with the model.
     """
 
     layout: Layout
@@ -34,6 +37,8 @@ class Checkpoint:
     fixed: NDArray[np.uint8]
     change_norms: NDArray[np.float64]
     velocity: NDArray[np.float32] | None = None
+    frozen: bytes = b""
+    local: bytes = b""
 
     @cached_property
     def digest(self) -> bytes:
@@ -61,10 +66,14 @@ class Checkpoint:
         if arrays["format"].item() != FORMAT:
             raise BadCheckpointError("it needs another release of fedwarden")
         layout = _layout(arrays["layout"].tobytes())
-        checkpoint = cls(
-            layout, arrays["values"], arrays["fixed"], arrays["steps"], arrays.get("velocity")
-        )
+        parts = arrays["values"], arrays["fixed"], arrays["steps"], arrays.get("velocity")
+        checkpoint = cls(layout, *parts, frozen=bytes(arrays.get("frozen", b"")))
         checkpoint.__dict__["digest"] = digest
+        return checkpoint
+
+    def with_local(self, local: bytes) -> "Checkpoint":
+        checkpoint = replace(self, local=local)
+        checkpoint.__dict__["digest"] = self.digest
         return checkpoint
 
     def splice(self, clean: "Checkpoint", cut: int) -> "Checkpoint":
@@ -73,7 +82,7 @@ class Checkpoint:
         for slot, span in self.layout.averaged:
             if slot.layer < cut:
                 values[span] = self.values[span]
-        return replace(clean, values=values)
+        return replace(clean, values=values, local=self.local)
 
     @property
     def head(self) -> NDArray[np.float32] | None:
@@ -89,6 +98,7 @@ class Checkpoint:
             "fixed": self.fixed,
             "steps": self.change_norms,
             **({} if self.velocity is None else {"velocity": self.velocity}),
+            **({"frozen": np.frombuffer(self.frozen, np.uint8)} if self.frozen else {}),
         }
 
 

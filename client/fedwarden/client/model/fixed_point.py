@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from fedwarden.client.model.layout import Layout
+from fedwarden.client.model.layout import DIGIT_BITS, UNBOUNDED, Layout
 from fedwarden.common.ledger.bounds import GROUPS, Pair
 from fedwarden.common.ledger.cohort import Cohort
 from fedwarden.common.secure_sum import declared, quantisation, signed
@@ -49,7 +49,17 @@ class FixedPoint:
     def quantise(self, member: str, update: NDArray[np.float32]) -> NDArray[np.int32]:
         """A member's update, brought within its bound and weighted, in whole units."""
         scale = self._cohort.weights[member] * self._by_tensor(self._cohort.shrink(member))
-        return quantisation.quantise(update, self._layout.sizes, scale / self.units)
+        layout, factors = self._layout, scale / self.units
+        quantised = quantisation.quantise(update, layout.sizes, factors)
+        if layout.digits:
+            # In an update, the first digit's place holds what float32 dropped from each change.
+            rest = update[layout.refined].astype(float) + update[layout.digits[0]]
+            rest *= factors[layout.tensors_at(layout.refined)]
+            places: list[NDArray[np.int64] | slice] = [layout.refined, *layout.digits]
+            for place in places:
+                quantised[place] = digit = np.rint(rest)
+                rest = np.ldexp(rest - digit, DIGIT_BITS)
+        return quantised
 
     def within_bound(self, sum_norms: Pair) -> bool:
         """Whether a sum with these norms could come from the declared updates."""
@@ -67,6 +77,8 @@ class FixedPoint:
 
     def member_limit(self, member: str, group: int) -> int:
         """In a signed sum: a norm in units that the member's honest upload cannot pass."""
+        if group == UNBOUNDED:  # Only an opened sample's one coordinate is ever measured there.
+            return 1 << DIGIT_BITS
         size = int(np.sum(self._layout.sizes, where=self._layout.groups == group))
         return math.ceil(_FLOAT_ERROR * self.share(member, group) + math.sqrt(size) / 2)
 
@@ -86,4 +98,4 @@ class FixedPoint:
         return math.sqrt(math.fsum(squares[self._layout.groups == group])) / 2
 
     def _by_tensor(self, pair: Pair) -> NDArray[np.float64]:
-        return np.array(pair, float)[self._layout.groups]
+        return np.array([*pair, 0], float)[self._layout.groups]

@@ -24,8 +24,4 @@ def sgd(
                     values[span] += np.float32(momentum) * model.velocity[span]
                 velocity[span] = values[span]
         values[span] += model.values[span]
-        if slot.kind == "variance":
-            # Rounding could make a variance negative. One that was exactly zero may stay zero.
-            floor = np.minimum(model.values[span], np.finfo(np.float32).tiny)
-            np.maximum(values[span], floor, out=values[span])
     return values, velocity

@@ -12,7 +12,8 @@ from fedwarden.client.protocol import screening, uploads
 from fedwarden.client.protocol.attempt import nonce
 from fedwarden.client.protocol.inbox import AbandonedError, Script, StepInbox
 from fedwarden.client.protocol.interfaces import TrainingError
-from fedwarden.client.protocol.store import secret_name, seed_name, update_name
+from fedwarden.client.protocol.store import local_name, secret_name, seed_name, update_name
+from fedwarden.common.errors import SetupError
 from fedwarden.common.ledger.cohort import nonce_hash
 from fedwarden.common.ledger.steps import Step
 from fedwarden.common.protocol.effects import Effects, Log, Write
@@ -34,6 +35,7 @@ def train(inbox: StepInbox) -> Script[None]:
     if inbox.identity.name not in history.invited or too_late():
         return
     if not inbox.has_signed("declaration"):
+        _check_loss(inbox)
         model = store.model(history.subject)
         while (update := (yield from _update(inbox, model))) is None:
             # A zero update would sit this member out, and two sums would then differ by it.
@@ -73,6 +75,14 @@ def _update(inbox: StepInbox, model: Checkpoint) -> Script[NDArray[np.float32] |
     except TrainingError as error:
         yield Log(f"no update for round {history.round + 1}: {error}", logging.ERROR)
         return None
+    if history.step is Step.ROUND:
+        if local := learner.local_state():
+            yield Write(local_name(history.round + 1), local)
+        if not update.any():
+            yield Log(
+                "training changed nothing. A loop must change the model that it is given.",
+                logging.WARNING,
+            )
     # Stored before it is declared: under the same masks, another update would lie open.
     yield Write(name, update.tobytes())
     return update
@@ -91,6 +101,16 @@ def _declare(inbox: StepInbox, model: Checkpoint, update: NDArray[np.float32]) -
     if history.selects:
         declaration.sample = yield from screening.store_first_sample(inbox, update)
     yield from inbox.sign_and_send("declaration", declaration, samples=inbox.learner.samples)
+
+
+def _check_loss(inbox: StepInbox) -> None:
+    """A site's data can look like another kind of task, as when no patient has two labels."""
+    own, agreed = inbox.learner.description.loss, inbox.history.started.task.loss
+    if own and agreed and own != agreed:
+        raise SetupError(
+            f"from this site's data the inferred loss is {own}, but the others train with "
+            f"{agreed}. Check the targets, or give the Task a loss(model, batch)."
+        )
 
 
 def _check_finite(update: NDArray[np.float32], model: Checkpoint) -> None:

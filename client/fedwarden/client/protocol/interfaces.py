@@ -1,6 +1,6 @@
 """What the client's state machine needs from the side that holds the model and the data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from fedwarden.client.defence.findings import CurvePoint, Finding, Trigger
 from fedwarden.client.model.checkpoint import Checkpoint
-from fedwarden.client.model.quality import Quality
+from fedwarden.client.model.quality import Measurement, Quality
 from fedwarden.common.config.charter import Charter
+from fedwarden.proto.v1 import ledger_pb2 as pb
 
 
 class TrainingError(Exception):
@@ -36,10 +37,16 @@ class Learner(Protocol):
     def rule(self) -> Callable[..., Any] | None:
         """The user's own screening rule, for a charter that asks for one."""
 
+    @property
+    def description(self) -> pb.Task: ...
+
     def follow(self, charter: Charter, height: int) -> None:
         """Take up the settings that are in force for the step at this height of the ledger."""
 
     def starting_model(self, *, reseed: bool) -> Checkpoint: ...
+
+    def local_state(self) -> bytes:
+        """The tensors that stay at this site, as the last `starting_model` or `train` left them."""
 
     def train(
         self, model: Checkpoint, round_number: int, attempt: int, triggers: Sequence[Trigger]
@@ -59,6 +66,11 @@ class Learner(Protocol):
         """A change of unit length that would strengthen the backdoor on the `accused` labels."""
 
     def quality(self, model: Checkpoint) -> Quality: ...
+
+    def measure(self, model: Checkpoint) -> dict[str, Measurement]: ...
+
+    def pooled(self, states: Mapping[str, Sequence[int]]) -> dict[str, float]:
+        """The figures that these totals of the sites' metric states give."""
 
     def scan(self, before: Checkpoint, after: Checkpoint) -> Finding: ...
 

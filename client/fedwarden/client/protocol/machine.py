@@ -8,15 +8,16 @@ import hashlib
 import logging
 from collections.abc import Mapping
 
-from fedwarden.client.protocol import steps
+from fedwarden.client.protocol import measuring, steps
 from fedwarden.client.protocol.catch_up import CatchUp
 from fedwarden.client.protocol.inbox import StepInbox
 from fedwarden.client.protocol.interfaces import Learner
 from fedwarden.client.protocol.store import ClientStore, matches_name, model_name
 from fedwarden.common.errors import PeerError
-from fedwarden.common.ledger import decisions, wording
+from fedwarden.common.ledger import decisions, metrics, wording
 from fedwarden.common.ledger.chain import Chain
 from fedwarden.common.ledger.statements import parse
+from fedwarden.common.ledger.steps import Step
 from fedwarden.common.membership.identity import Identity
 from fedwarden.common.protocol.effects import Append, Delete, Effects, Log, SendUp
 from fedwarden.common.protocol.transport import PROTOCOL
@@ -125,7 +126,9 @@ class Client:
         yield from self._inbox.commit("proposal", digest)
         self._inbox.decided = True
         if self.identity.name in self.history.members.active:
-            yield from self._inbox.sign_and_send("endorsement", pb.Endorsement(entry=digest))
+            figures = measuring.figures(self._inbox, parse(pb.Entry, proposal))
+            endorsement = pb.Endorsement(entry=digest, figures=figures)
+            yield from self._inbox.sign_and_send("endorsement", endorsement)
 
     def _certificate(self, certificate: pb.Certificate) -> Effects:
         history, height = self.history, parse(pb.Entry, certificate.entry).height
@@ -139,7 +142,10 @@ class Client:
         step = history.purpose
         entry = self.chain.append(certificate)
         yield Append(height, self.chain.certificates[-1])
-        yield from (Log(*line) for line in wording.log_lines(entry, step, history))
+        pooled = metrics.pooled(entry, certificate.endorsements)
+        yield from (Log(*line) for line in wording.log_lines(entry, step, history, pooled))
+        if step is Step.ROUND and entry.HasField("round"):
+            yield from measuring.compare(self._store.blobs, history.round, pooled)
         if (
             entry.HasField("start")
             and self._inbox.opened

@@ -10,7 +10,7 @@ from fedwarden.client.protocol import declaring, screening
 from fedwarden.client.protocol.inbox import AbandonedError, Handler, Script, StepInbox
 from fedwarden.client.protocol.inspecting import Inspecting
 from fedwarden.client.protocol.interfaces import Reference
-from fedwarden.client.protocol.store import commitment, finding_name, secret_name
+from fedwarden.client.protocol.store import commitment, finding_name, local_name, secret_name
 from fedwarden.client.protocol.summing import Summing
 from fedwarden.common.errors import PeerError
 from fedwarden.common.ledger.steps import Step
@@ -91,6 +91,8 @@ def _open_deal(inbox: StepInbox) -> Script[None]:
 def _start(inbox: StepInbox) -> Script[None]:
     model = inbox.learner.starting_model(reseed=inbox.history.attempt > 0)
     yield from inbox.store.write_model(model)
+    if model.local:
+        yield Write(local_name(0), model.local)
     layout = model.layout
     start = pb.Start(
         model=model.digest,
@@ -98,6 +100,7 @@ def _start(inbox: StepInbox) -> Script[None]:
         values=len(model.values),
         tensors=len(layout.sizes),
         layers=layout.layers,
+        task=inbox.learner.description,
     )
     yield from inbox.sign_and_send("start", start, samples=inbox.learner.samples)
 

@@ -8,12 +8,14 @@ from fedwarden.client.model.checkpoint import BadCheckpointError, Checkpoint
 from fedwarden.common.errors import StorageError
 from fedwarden.common.ledger.history import History
 from fedwarden.common.ledger.incidents import Incident
+from fedwarden.common.ledger.retention import CertifiedModel
 from fedwarden.common.ledger.steps import Step
 from fedwarden.common.protocol.effects import Delete, Effects, Write
 from fedwarden.common.secure_sum.keystream import derive
 from fedwarden.common.storage.blobs import step_item
 
 MAX_TRIGGERS = 8  # How many recovered triggers a client goes on training against.
+OWN_FIGURES = "figures"  # This site's metrics, a line of JSON for each round.
 
 
 def commitment(secret: bytes) -> bytes:
@@ -31,6 +33,11 @@ def secret_name(key: bytes) -> str:
 
 def update_name(work: str) -> str:
     return f"update-{work}"
+
+
+def local_name(round_number: int) -> str:
+    """Of this site's local tensors, as its training in a round left them."""
+    return f"local-{round_number}"
 
 
 def samples_name(work: str) -> str:
@@ -69,13 +76,20 @@ class ClientStore:
         if self._newest and self._newest.digest == digest:
             return self._newest
         try:
-            return Checkpoint.from_bytes(self.blobs[model_name(digest)], digest)
+            model = Checkpoint.from_bytes(self.blobs[model_name(digest)], digest)
         except (KeyError, BadCheckpointError) as error:
             raise StorageError(
                 f"the checkpoint state/vault/{model_name(digest)} is "
                 f"{'missing' if isinstance(error, KeyError) else f'damaged: {error}'}. Run the "
                 "client to fetch it from the others, or copy that file from another client's kit."
             ) from None
+        rounds = (certified.round for certified in self._certified if certified.digest == digest)
+        return self.with_local(model, next(rounds, self._history.round))
+
+    def with_local(self, model: Checkpoint, round_number: int) -> Checkpoint:
+        """The model of a round, with the local tensors that this site had by then."""
+        name = model.layout.of_kind("local") and self._local(round_number)
+        return model.with_local(self.blobs[name]) if name else model
 
     def write_model(self, model: Checkpoint) -> Effects:
         self._newest = model
@@ -122,10 +136,26 @@ class ClientStore:
         """Delete whatever the ledger no longer needs, such as this client's past updates."""
         evidence = [incident.suspect for incident in self._upheld[-1:]]
         models = (model_name(m.digest) for m in [*evidence, *self._history.lineage.set_aside])
-        wanted = {*self.shared, *models, self.spoiled, *self._working_data}
-        for name in list(self.blobs):
+        wanted = {*self.shared, *models, self.spoiled, OWN_FIGURES, *self._working_data}
+        names = list(self.blobs)
+        if any(name.startswith("local-") for name in names):
+            wanted |= {local_name(0), local_name(self._history.round + 1)}
+            wanted.update(filter(None, (self._local(model.round) for model in self._certified)))
+        for name in names:
             if name not in wanted and not name.startswith(("finding-", self.step_item(""))):
                 yield Delete(name)
+
+    def _local(self, round_number: int) -> str | None:
+        """The name of the newest local tensors that are stored, up to those of a round."""
+        rounds = (int(name.partition("-")[2]) for name in self.blobs if name.startswith("local-"))
+        newest = max((number for number in rounds if number <= round_number), default=None)
+        return None if newest is None else local_name(newest)
+
+    @property
+    def _certified(self) -> list[CertifiedModel]:
+        history = self._history
+        suspects = [history.incident.suspect] if history.incident else []
+        return [*reversed(history.lineage.models), *suspects, *history.lineage.set_aside]
 
     @property
     def _working_data(self) -> list[str]:

@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 from fedwarden.client.model import fixed_point
 from fedwarden.client.model.advance import advance
 from fedwarden.client.model.checkpoint import Checkpoint
-from fedwarden.client.protocol import screening, second_look, uploads
+from fedwarden.client.protocol import measuring, screening, second_look, uploads
 from fedwarden.client.protocol.attempt import Attempt
 from fedwarden.client.protocol.inbox import AbandonedError, Handler, Script, StepInbox
 from fedwarden.common.ledger.bounds import PARAMETERS
 from fedwarden.common.ledger.steps import Step
-from fedwarden.common.ledger.tallies import LOSS_SCALE
 from fedwarden.common.protocol import phases
 from fedwarden.common.protocol.effects import Effects, Log, Write
 from fedwarden.common.protocol.phases import Phase
@@ -24,8 +23,6 @@ from fedwarden.common.secure_sum.channel import Channel, ChecksumError
 from fedwarden.common.secure_sum.chunks import piece_count
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
-
-MAX_LOSS = 1e9  # Of one site. A full cohort's total then fits 64 bits.
 
 
 class Summing:
@@ -146,6 +143,8 @@ class Summing:
         unlearning = attempt.cohort.purpose is Step.UNLEARN
         rate, momentum = (1, 0) if unlearning else (run.server_rate, run.server_momentum)
         after = advance(attempt.model, total, units, rate, momentum)
+        if not unlearning:
+            after = self._store.with_local(after, self._history.round + 1)
         yield from self._store.write_model(after)
         if inbox.has_signed("scan"):
             yield from inbox.send_again("scan")
@@ -190,14 +189,7 @@ class Summing:
             names = yield from second_look.flagged(inbox, attempt, first, opened.at, opened.values)
             scan.MergeFrom(pb.Scan(flagged=names, lacks_samples=first is None))
         if attempt.contributes:
-            quality = inbox.learner.quality(after)
-            loss = round(min(MAX_LOSS, quality.loss) * LOSS_SCALE)  # A NaN becomes the limit.
-            figures = np.array([quality.correct, quality.examples, loss])
-            # The masks cancel only for one model. Otherwise a coordinator could show one member
-            # another sum, and read that member's loss from the change in the total.
-            mask = attempt.masks.stream(attempt.cohort.digest, b"metrics", after.digest)
-            masked = figures + mask(len(figures))
-            scan.masked_metrics.extend(masked.view(np.uint64).tolist())
+            scan.shares.extend((yield from measuring.shares(inbox, attempt, after)))
         yield from inbox.sign_and_send("scan", scan)
 
     def _refuse(self, reason: str) -> Effects:

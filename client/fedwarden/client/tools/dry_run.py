@@ -9,6 +9,7 @@ import torch
 from fedwarden.client.learner import TorchLearner
 from fedwarden.client.protocol.interfaces import TrainingError
 from fedwarden.client.protocol.store import ClientStore, model_name
+from fedwarden.client.tools.doctor import Check
 from fedwarden.client.training.devices import pick_device
 from fedwarden.client.training.loading import MakeTask
 from fedwarden.common.errors import SetupError
@@ -31,14 +32,17 @@ def device(name: str) -> str:
     return f"training would run on {chosen}"
 
 
-def task(kit: Kit, make_task: MakeTask, device_name: str, agreed_layout: bytes) -> str:
+def task(kit: Kit, make_task: MakeTask, device_name: str, agreed_layout: bytes) -> list[Check]:
     """Build the task, compare its model with the federation's, and train it once."""
-    learner, history = TorchLearner(make_task, kit, pick_device(device_name)), kit.chain().history
+    learner = TorchLearner(make_task, kit, pick_device(device_name), rehearse=True)
+    history = kit.chain().history
     store = ClientStore(BlobStore(kit.state), history)
     joining = bool(agreed_layout)  # A late member needs no starting weights.
     if history.start and model_name(history.model.digest) in store.blobs:
-        learner.adapter.check(store.model(history.model.digest))  # It can name the difference.
-    model = learner.adapter.snapshot() if joining else learner.starting_model(reseed=False)
+        model = store.model(history.model.digest)
+        learner.adapter.adopt(model.layout)  # It can name the difference.
+    else:
+        model = learner.adapter.snapshot() if joining else learner.starting_model(reseed=False)
     if agreed_layout not in (b"", model.layout.digest):
         raise SetupError(
             "this model's tensors differ from the federation's. Use the same model code."
@@ -52,7 +56,9 @@ def task(kit: Kit, make_task: MakeTask, device_name: str, agreed_layout: bytes) 
         raise SetupError("training gave NaN. Look for one in the data, or lower the learning rate.")
     if not update.any():
         raise SetupError("training changed nothing. A loop must change the model that it is given.")
-    return (
-        f"{learner.samples:,} examples and {len(update):,} values; one round's training took "
-        f"{time.monotonic() - started:.1f} s"
-    )
+    (about, checks), seconds = learner.summary(), time.monotonic() - started
+    return [
+        Check("task", "ok", f"{about}; one round's training took {seconds:.1f} s"),
+        *(Check("task", "warning", note) for note in learner.notes),
+        Check("checks", "ok" if learner.context else "warning", checks.removeprefix("checks: ")),
+    ]

@@ -6,7 +6,9 @@ from pathlib import Path
 import safetensors.torch
 
 from fedwarden.client.protocol.store import ClientStore
+from fedwarden.client.training import frozen
 from fedwarden.client.training.adapter import state_dict
+from fedwarden.client.training.state import storable
 from fedwarden.common.errors import HaltedError, SetupError
 from fedwarden.common.ledger import wording
 from fedwarden.common.ledger.history import History
@@ -15,9 +17,17 @@ from fedwarden.common.membership.kit import Kit
 from fedwarden.common.storage.blobs import BlobStore
 from fedwarden.common.storage.files import write_private
 
+log = logging.getLogger("fedwarden")
+ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"  # As peft names them.
 
-def export(kit: Kit, path: Path, round_number: int | None = None) -> CertifiedModel:
+
+def export(
+    kit: Kit, path: Path, round_number: int | None = None, *, trained_only: bool = False
+) -> CertifiedModel:
     """Write the run's model, or that of one round, under its `state_dict` names and dtypes.
+
+    Args:
+        trained_only: Leave out the frozen tensors. For a peft model, write an adapter.
 
     Raises:
         SetupError, HaltedError: There is no such trained model. The starting model is never one.
@@ -26,20 +36,36 @@ def export(kit: Kit, path: Path, round_number: int | None = None) -> CertifiedMo
     if not history.start:
         raise SetupError(f"{kit.path} holds no certified model yet; run `fedwarden client` first")
     model = _result(history) if round_number is None else _of_round(history, round_number)
-    state = state_dict(ClientStore(BlobStore(kit.state), history).model(model.digest))
+    checkpoint = ClientStore(BlobStore(kit.state), history).model(model.digest)
+    state, checks = (
+        state_dict(checkpoint),
+        wording.checks(history.charter, unauditable=history.unauditable),
+    )
+    if checkpoint.frozen and not trained_only:
+        stored = frozen.read(kit.state, checkpoint.frozen)
+        for slot in checkpoint.layout.of_kind("frozen"):
+            state |= dict.fromkeys(slot.names, stored[slot.names[0]])
+    elif checkpoint.frozen and (adapter := frozen.read_adapter(kit.state, checkpoint.frozen)):
+        state = {key: state[name] for key, name in adapter["names"].items() if name in state}
+        if path.name == ADAPTER:
+            write_private(path.with_name(ADAPTER_CONFIG), adapter["config"].encode())
     metadata = {
         "format": "pt",
         "fedwarden.federation": kit.charter.federation,
         "fedwarden.round": str(model.round),
         "fedwarden.digest": model.digest.hex(),
         "fedwarden.audited": str(model.audited).lower(),
+        "fedwarden.checks": checks,
     }
     if history.charter.images.model:
         metadata["fedwarden.images"] = history.charter.images.model_dump_json()
-    tensors = {name: tensor.clone() for name, tensor in state.items()}  # Tied ones share memory.
-    write_private(path, safetensors.torch.save(tensors, metadata))
-    if caveat := wording.caveat(history, model):
-        logging.getLogger("fedwarden").warning("%s", caveat)
+    write_private(path, safetensors.torch.save(storable(state), metadata))
+    caveat = wording.caveat(history, model)
+    log.log(logging.INFO if history.audits else logging.WARNING, "%s", checks)
+    if caveat and caveat not in checks:
+        log.warning("%s", caveat)
+    if checkpoint.layout.of_kind("local") and not checkpoint.local:
+        log.warning("this site has not trained yet, so the file lacks its local tensors")
     return model
 
 
@@ -53,7 +79,7 @@ def _result(history: History) -> CertifiedModel:
             f"nothing was written: {', '.join(audits[-1].objectors)} voted against the model of "
             f"round {model.round}, and no more members called it clean. {_choices(history)}"
         )
-    if model.round:
+    if model.round and history.moved:
         return model
     kept = f". {_choices(history)}" if _trained(history) else ""
     if reason := wording.halt_reason(history):
@@ -72,8 +98,8 @@ def _of_round(history: History, round_number: int) -> CertifiedModel:
 
 def _trained(history: History) -> dict[int, CertifiedModel]:
     """The trained models by round. One that the run built on comes before one set aside."""
-    lineage = history.lineage
-    return {model.round: model for model in [*lineage.set_aside, *lineage.models] if model.round}
+    models = [*history.lineage.set_aside, *history.lineage.models]
+    return {model.round: model for model in models if model.round and history.moved}
 
 
 def _choices(history: History) -> str:

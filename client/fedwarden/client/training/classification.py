@@ -1,75 +1,75 @@
-"""Classification: each example is a pair of an input tensor and one label number."""
+"""A task as the audit needs it: from one continuous tensor to a logit for each label."""
 
 import math
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
-from fedwarden.client.model.quality import Quality
+from fedwarden.client.training.kinds import Predictor
 from fedwarden.client.training.logits import Logits
-from fedwarden.client.training.user_code import users_code
-from fedwarden.common.errors import SetupError, UnknownTaskError
+from fedwarden.client.training.objectives import Labels, YesOrNo
+from fedwarden.common.errors import UnknownTaskError
 
-UNLABELLED = -100  # The label that torch's cross-entropy skips.
-# An evaluation batch holds at most this many examples and input values, to bound its memory.
-BATCH_EXAMPLES, BATCH_VALUES = 256, 1 << 21
-
-
-def as_pair(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """A batch's inputs, and its label numbers as one row."""
-    if not (isinstance(batch, list | tuple) and len(batch) == 2) or not all(
-        isinstance(part, torch.Tensor) for part in batch
-    ):
-        raise UnknownTaskError("each item of the data must be a pair (input tensor, label number)")
-    inputs, labels = batch
-    if labels.numel() != len(inputs) or (labels != labels.long()).any():
-        raise UnknownTaskError("each label must be one whole number")
-    return inputs, labels.flatten().long()
+Pair = tuple[torch.Tensor, torch.Tensor]  # A batch's inputs, and its label numbers.
 
 
 class CrossEntropy:
-    """The mean cross-entropy of a model on a batch, on whichever device the model is."""
+    """The mean cross-entropy of a model on a pair of inputs and label numbers."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.logits = Logits(model)
-        self.device = next(model.parameters(), torch.empty(0)).device
+        self._logits = Logits(model)
 
     def __call__(self, batch: Any) -> torch.Tensor:
         inputs, labels = batch
-        logits = self.logits(inputs.to(self.device, non_blocking=True))
-        return nn.functional.cross_entropy(logits, labels.to(self.device, torch.long).flatten())
+        logits = self._logits.outputs(inputs).main
+        assert logits is not None
+        return nn.functional.cross_entropy(logits, labels.long().flatten())
 
 
 class Classification:
-    """A model that gives logits or probabilities of shape (batch, labels)."""
+    """One logit counts as two labels, and several inputs as one long row.
 
-    def __init__(self, model: nn.Module, examples: Any) -> None:
-        inputs, labels = as_pair(examples)
-        self._model, self.loss = model, CrossEntropy(model)
-        self.logits = self.loss.logits
-        self.batch_size = max(1, min(BATCH_EXAMPLES, BATCH_VALUES // inputs[0].numel()))
-        model.eval()
-        with users_code("running the model on a batch of the data"), torch.no_grad():
-            outputs = self.logits(inputs[:2].to(self.loss.device))
-        if not isinstance(outputs, torch.Tensor) or outputs.ndim != 2 or outputs.shape[1] < 2:
-            is_tensor = isinstance(outputs, torch.Tensor)
-            got = list(outputs.shape) if is_tensor else type(outputs).__name__
-            raise UnknownTaskError(
-                f"the model must return logits of shape (batch, labels), not {got}"
-            )
-        self.labels: int = outputs.shape[1]
-        if stray := set(labels.tolist()) - {UNLABELLED, *range(self.labels)}:
-            raise SetupError(
-                f"the data has the label {min(stray)}, but the model has 0 to {self.labels - 1}"
-            )
+    Raises:
+        UnknownTaskError: The task is of another kind.
+    """
 
-    @torch.no_grad()
-    def quality(self, batch: Any) -> Quality:
-        inputs, labels = (part.to(self.loss.device) for part in as_pair(batch))
-        self._model.eval()  # In training mode, BatchNorm would change the model.
-        logits = self.logits(inputs).float()
-        labels = labels.masked_fill((labels < 0) | (labels >= self.labels), UNLABELLED)
-        loss = float(nn.functional.cross_entropy(logits, labels, reduction="sum"))
-        correct = int((logits.argmax(1) == labels).sum()) if math.isfinite(loss) else 0
-        return Quality(correct, int((labels != UNLABELLED).sum()), loss)
+    def __init__(self, predictor: Predictor, batch: Any) -> None:
+        self.model, self._predictor, objective = (
+            predictor.model,
+            predictor,
+            predictor.kind.objective,
+        )
+        if not isinstance(objective, Labels | YesOrNo) or not objective.labels:
+            raise UnknownTaskError("it does not give each example one label")
+        self.labels, self._numbers = objective.labels, objective.numbers
+        inputs, self._structure = pytree.tree_flatten(predictor.arguments(batch))
+        if not all(torch.is_tensor(part) and part.is_floating_point() for part in inputs):
+            raise UnknownTaskError("its inputs are not all continuous, as a trigger needs")
+        self._shapes = [part.shape[1:] for part in inputs]
+
+    def pair(self, batch: Any) -> Pair:
+        inputs = pytree.tree_leaves(self._predictor.arguments(batch))
+        if [part.shape[1:] for part in inputs] != self._shapes:
+            raise UnknownTaskError("its inputs differ in length or shape")
+        joined = (
+            inputs[0] if len(inputs) == 1 else torch.cat([p.reshape(len(p), -1) for p in inputs], 1)
+        )
+        labels = self._numbers(batch[self._predictor.kind.target]).flatten()
+        if len(labels) != len(joined):
+            raise UnknownTaskError("its examples do not all have one label")
+        return joined, labels
+
+    def logits(self, inputs: torch.Tensor) -> torch.Tensor:
+        parts = [inputs]
+        if len(self._shapes) > 1:
+            pieces = inputs.split([math.prod(shape) for shape in self._shapes], 1)
+            parts = [p.reshape(-1, *shape) for p, shape in zip(pieces, self._shapes, strict=True)]
+        logits = self._predictor.outputs(*pytree.tree_unflatten(parts, self._structure)).main
+        assert logits is not None
+        logits = logits.reshape(len(inputs), -1)
+        return torch.cat([-logits, logits], 1) / 2 if logits.shape[1] == 1 else logits
+
+    def loss(self, pair: Pair) -> torch.Tensor:
+        return nn.functional.cross_entropy(self.logits(pair[0]), pair[1])

@@ -1,63 +1,66 @@
 """Finding a module's layers, from input to output, and its head."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
 
 from fedwarden.client.model.layout import Layout, Slot
-from fedwarden.client.training.adapter import state_tensors
+from fedwarden.client.training.state import State
+from fedwarden.client.training.task import Task
+from fedwarden.client.training.wrappers import plain_name
 from fedwarden.common.errors import SetupError
 
 MAX_VALUES = 1_000_000_000
+MAX_COUNTER = 1 << 14  # A larger tensor of integers is a table or a mask, and is not sent.
+MAX_REFINED = 1 << 18  # A larger buffer is sent only as precisely as parameters are.
 
 
-@torch.no_grad()
-def call_order(model: nn.Module, inputs: torch.Tensor) -> list[str]:
-    """The names of the modules that the model calls in evaluation mode, in order."""
-    called: dict[str, None] = {}
+@contextmanager
+def call_order(model: nn.Module) -> Iterator[list[str]]:
+    """Collects the names of the modules that the model calls, in order."""
+    called: list[str] = []
 
     def hook(name: str) -> Callable[..., None]:
-        return lambda *_: called.setdefault(name)
+        return lambda *_: called.append(name)
 
     with ExitStack() as undo:
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                undo.enter_context(module.register_forward_pre_hook(hook(name)))
-        model.eval()(inputs)
-    return list(called)
+                undo.enter_context(module.register_forward_pre_hook(hook(plain_name(model, name))))
+        yield called
 
 
-def infer_layout(
-    model: nn.Module,
-    called: Sequence[str] = (),
-    labels: int | None = None,
-    *,
-    head: str | None = None,
-    layers: Sequence[str] | None = None,
-) -> Layout:
-    """Lay out `model`, finding its layers and head from the order in which it is `called`."""
-    state = state_tensors(model)
-    modules = dict(model.named_modules(remove_duplicate=False))
-    if unknown := [name for name in [*(layers or ()), head] if name and name not in modules]:
+def infer_layout(task: Task, called: Sequence[str] = (), labels: int | None = None) -> Layout:
+    """Lay out the model, finding its layers and head from the order in which it is `called`."""
+    state = State(task.model)
+    head = task.head and state.plain(task.head)
+    layers = [state.plain(name) for name in task.layers or ()]
+    modules = {state.plain(name) for name, _ in task.model.named_modules(remove_duplicate=False)}
+    if unknown := [name for name in [*layers, head] if name and name not in modules]:
         raise SetupError(f"the task names the module {unknown[0]!r}, which the model lacks")
-    groups: dict[object, list[str]] = {}
-    for name, tensor in state.items():
+    tensors, groups = state.tensors(), dict[object, list[str]]()
+    for name, tensor in tensors.items():
         tied = (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else name
         groups.setdefault(tied, []).append(name)
-    tensors = {names[0]: state[names[0]] for names in groups.values()}
-    layer_of = _stated_layers(tensors, layers) if layers else _found_layers(tensors, called)
+    local = _local(task.local, list(tensors), state)
+    kinds = {
+        names[0]: "local" if local.intersection(names) else _kind(names[0], tensors[names[0]])
+        for names in groups.values()
+    }
+    shared = {name: tensors[name] for name in kinds if kinds[name] not in ("local", "frozen")}
+    layer_of = _stated_layers(shared, layers) if layers else _found_layers(shared, called)
     slots = [
-        Slot(
-            names=tuple(names),
-            shape=tuple(state[names[0]].shape),
-            dtype=str(state[names[0]].dtype).removeprefix("torch."),
-            kind=_kind(names[0], state[names[0]]),
-            layer=layer_of[names[0]],
-        )
+        _slot(names, tensors[names[0]], kinds[names[0]], layer_of.get(names[0], 0))
         for names in groups.values()
     ]
+    if not any(slot.kind == "parameter" and slot.size for slot in slots):
+        raise SetupError(
+            "the model has nothing to train together: it needs a parameter that is neither frozen "
+            "nor local"
+        )
     heads = [
         slot
         for slot in slots
@@ -66,17 +69,46 @@ def infer_layout(
     ]
     if head is not None and not heads:
         raise SetupError(f"the head {head!r} has no weight with one row for each label")
-    layout = (
-        Layout(
-            slots=tuple(sorted(slots, key=lambda slot: slot.names)),
-            head=max(reversed(heads), key=lambda slot: slot.layer).names[0] if heads else None,
-        )
-        if slots
-        else None
+    layout = Layout(
+        slots=tuple(sorted(slots, key=lambda slot: slot.names)),
+        head=max(reversed(heads), key=lambda slot: slot.layer).names[0] if heads else None,
     )
-    if not layout or not 0 < sum(layout.sizes) <= MAX_VALUES:
-        raise SetupError(f"the model must have between 1 and {MAX_VALUES:,} floating-point values")
+    if sum(layout.sizes) > MAX_VALUES:
+        raise SetupError(
+            f"the model trains {sum(layout.sizes):,} values, and the limit is {MAX_VALUES:,}. "
+            "Freeze part of it, or train an adapter."
+        )
     return layout
+
+
+def _local(patterns: Sequence[str], names: Sequence[str], state: State) -> set[str]:
+    """The tensors that a pattern matches, or that lie in a module which it matches."""
+    found = set[str]()
+    for given in [patterns] if isinstance(patterns, str) else patterns:
+        if not isinstance(given, str):
+            raise SetupError(f"the task's local must hold names or patterns, not {given!r}")
+        pattern = state.plain(given.rstrip("."))
+        matches = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+        if not matches:  # Otherwise a slip of the pen would send what was meant to stay.
+            raise SetupError(
+                f"the task's local has {given!r}, which matches no tensor. Use a name such as "
+                f"{names[-1]!r}, or a pattern such as '*{pattern.strip('*')}*'."
+            )
+        found.update(matches)
+    return found
+
+
+def _slot(names: list[str], tensor: torch.Tensor, kind: str, layer: int) -> Slot:
+    if kind == "local":  # Each site may give it a shape of its own.
+        return Slot(names=tuple(names), shape=(), dtype="", kind=kind, layer=layer)
+    return Slot(
+        names=tuple(names),
+        shape=tuple(tensor.shape),
+        dtype=str(tensor.dtype).removeprefix("torch."),
+        kind=kind,
+        layer=layer,
+        refined=kind in ("buffer", "variance", "counter") and 0 < tensor.numel() <= MAX_REFINED,
+    )
 
 
 def _owner(name: str) -> str:
@@ -84,16 +116,16 @@ def _owner(name: str) -> str:
 
 
 def _kind(name: str, tensor: torch.Tensor) -> str:
-    if not (tensor.is_floating_point() or tensor.is_complex()):
-        return "fixed"
     if isinstance(tensor, nn.Parameter):
-        return "parameter"
+        return "parameter" if tensor.requires_grad else "frozen"
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return "counter" if 0 < tensor.numel() <= MAX_COUNTER else "fixed"
     return "variance" if name.endswith("running_var") else "buffer"
 
 
 def _found_layers(tensors: dict[str, torch.Tensor], called: Sequence[str]) -> dict[str, int]:
     """Each module with a weight matrix begins a layer; normalisation joins the one before it."""
-    position = {name: index for index, name in enumerate(called)}
+    position = {name: index for index, name in enumerate(dict.fromkeys(called))}
 
     def rank(module: str) -> int:  # A module that is never called goes with its parent.
         return position.get(module, 0) if module in position or not module else rank(_owner(module))

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import safetensors.torch
@@ -19,6 +19,12 @@ from fedwarden.client.training.user_code import users_code
 from fedwarden.common.errors import SetupError
 
 MakeTask = Callable[[str], Task]
+_ARGUMENTS = {
+    "train": ("model", "round_number"),
+    "loss": ("model", "batch"),
+    "collate": ("items",),
+    "evaluate": ("model",),
+}
 
 
 def find(spec: str, default: str = "make_task") -> MakeTask:
@@ -67,19 +73,18 @@ def build(make_task: MakeTask, name: str, seed: int, *, reseed: bool = False) ->
     if not isinstance(task, Task) or not isinstance(task.model, torch.nn.Module):
         got = f"a model that is {task.model!r:.60}" if isinstance(task, Task) else f"{task!r:.60}"
         raise SetupError(f"make_task must return Task(model=<an nn.Module>, data=...), not {got}")
-    for field, data in (("data", task.data), ("holdout", task.holdout)):
-        sized = isinstance(data, Sized) and hasattr(data, "__getitem__")
-        if (data is not None or field == "data") and not (sized and len(data)):  # type: ignore[arg-type]
-            raise SetupError(f"the task's {field} must be a Dataset with a length, and not empty")
-        if isinstance(data, tuple) and len(data) == 2 and hasattr(data[0], "shape"):
-            raise SetupError(f"the task's {field} is a pair of arrays; use TensorDataset(x, y)")
-    if task.train:
+    for field, names in _ARGUMENTS.items():
         try:
-            inspect.signature(task.train).bind(task.model, 1)
+            if (function := getattr(task, field)) is not None:
+                inspect.signature(function).bind(*names)
         except TypeError:
-            raise SetupError(
-                "the task's train must be callable as train(model, round_number)"
-            ) from None
+            form = f"{field}({', '.join(names)})"
+            raise SetupError(f"the task's {field} must be callable as {form}") from None
+    if isinstance(task.loss, torch.nn.modules.loss._Loss):
+        raise SetupError(
+            "the task's loss is called as loss(model, batch). For a criterion, write "
+            "loss=lambda model, batch: criterion(model(batch[0]), batch[1])"
+        )
     return task
 
 
@@ -89,7 +94,7 @@ def read_weights(path: Path, adapter: ModelAdapter, sha256: str = "") -> Checkpo
         content = path.read_bytes()
         if sha256 and hashlib.sha256(content).hexdigest() != sha256:
             raise SetupError(f"{path} is not the file that the charter pins; get it from the admin")
-        adapter.model.load_state_dict(safetensors.torch.load(content))
+        load_state(adapter, safetensors.torch.load(content))
     except OSError as error:
         raise SetupError(f"cannot read the weights {path}: {error.strerror}") from None
     except safetensors.SafetensorError as error:
@@ -99,4 +104,28 @@ def read_weights(path: Path, adapter: ModelAdapter, sha256: str = "") -> Checkpo
         ) from None
     except RuntimeError as error:
         raise SetupError(f"{path} does not fit the task's model: {error}") from None
+    adapter.start_here()
     return adapter.snapshot()
+
+
+def load_state(
+    adapter: ModelAdapter, tensors: Mapping[str, torch.Tensor], *, optional: Sequence[str] = ()
+) -> None:
+    """`load_state_dict`, for tensors that may be named with or without a wrapper's prefix.
+
+    One name of tied tensors is enough, and those that are local or `optional` may be missing.
+    """
+    state, own = adapter.state, adapter.model.state_dict()
+    given = {state.plain(name): tensor for name, tensor in tensors.items()}
+    if not given.keys() & set(map(state.plain, own)):  # It was saved from inside a wrapper.
+        given = {name.partition(".")[2]: tensor for name, tensor in given.items()}
+    for slot in adapter.layout.slots:
+        names = list(map(state.plain, slot.names))
+        if found := [given[name] for name in names if name in given]:
+            given |= dict.fromkeys(names, found[0])
+        elif slot.kind != "local" and names[0] not in optional:
+            raise RuntimeError(f"it lacks {names[0]}")
+    if unexpected := given.keys() - set(map(state.plain, own)):
+        raise RuntimeError(f"the model has no {min(unexpected)}")
+    own.update({key: given[state.plain(key)] for key in own if state.plain(key) in given})
+    adapter.model.load_state_dict(own)

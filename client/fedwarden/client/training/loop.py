@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.data import DataLoader, Dataset
 
+from fedwarden.client.training.batches import to_device
 from fedwarden.client.training.classification import CrossEntropy
+from fedwarden.client.training.sources import Source, Step
 from fedwarden.common.config.settings import Training
 
-Loss = Callable[[Any], torch.Tensor]  # From a batch, as a DataLoader gives it, to a scalar.
+Loss = Callable[[Any], torch.Tensor]  # From a batch on the model's device to a scalar.
+ADAM_BETA_2 = 0.999
 
 
 @contextmanager
@@ -33,38 +35,42 @@ def proximal(model: nn.Module, mu: float) -> Iterator[None]:
         yield
 
 
-def fit(model: nn.Module, data: Dataset[Any], settings: Training, loss: Loss | None = None) -> None:
-    """Train `model` in place, on the device that it is on. The default loss is cross-entropy."""
-    size = len(data)  # type: ignore[arg-type]
-    # BatchNorm cannot train on a last batch of one.
-    ends_with_one = size > 1 and size % settings.batch_size == 1
-    loader = DataLoader(data, settings.batch_size, shuffle=True, drop_last=ends_with_one)
-    descend(model, (batch for _ in range(settings.epochs) for batch in loader), settings, loss)
+def fit(model: nn.Module, data: Any, settings: Training, loss: Loss | None = None) -> None:
+    """Train `model` in place for a round, on the device that it is on.
+
+    Args:
+        data: A `Source`, or what one is made from.
+        loss: By default, cross-entropy on pairs of inputs and label numbers.
+    """
+    source = data if isinstance(data, Source) else Source(data)
+    descend(model, source.for_training(settings), settings, loss or CrossEntropy(model))
 
 
 def descend(
     model: nn.Module,
-    batches: Iterable[Any],
+    steps: Iterable[Step],
     settings: Training,
-    loss: Loss | None = None,
+    loss: Loss,
     max_norm: float | None = None,
 ) -> None:
-    """Run SGD over the batches, clipping each gradient to `max_norm` if there is one."""
+    """Take the steps with a fresh optimiser, clipping each gradient to any `max_norm`."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    device, loss = parameters[0].device, loss or CrossEntropy(model)
-    optimiser = torch.optim.SGD(
-        parameters,
-        settings.learning_rate,
-        settings.momentum,
-        weight_decay=settings.weight_decay,
-        foreach=True,
-    )
+    device, optimiser = parameters[0].device, _optimiser(parameters, settings)
     model.train()
-    for batch in batches:
-        with torch.autocast(device.type, torch.bfloat16, settings.precision == "bfloat16"):
-            value = loss(batch)
+    for step in steps:
         optimiser.zero_grad()
-        value.backward()
+        for batch, size in step:
+            with torch.autocast(device.type, torch.bfloat16, settings.precision == "bfloat16"):
+                value = loss(to_device(batch, device))
+            (value if len(step) == 1 else value * size / sum(p.size for p in step)).backward()
         if max_norm:
             nn.utils.clip_grad_norm_(parameters, max_norm)
         optimiser.step()
+
+
+def _optimiser(parameters: list[nn.Parameter], settings: Training) -> torch.optim.Optimizer:
+    rate, momentum, decay = settings.learning_rate, settings.momentum, settings.weight_decay
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(parameters, rate, momentum, weight_decay=decay, foreach=True)
+    adam = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+    return adam(parameters, rate, (momentum, ADAM_BETA_2), weight_decay=decay, foreach=True)

@@ -1,20 +1,23 @@
-"""A model's accuracy and loss on this site's data."""
+"""A model's loss and accuracy on this site's data."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset
+import torch
 
 from fedwarden.client.model.checkpoint import Checkpoint
-from fedwarden.client.model.quality import Quality
+from fedwarden.client.model.quality import Measurement, Quality
 from fedwarden.client.training.adapter import ModelAdapter
-from fedwarden.client.training.kinds import TaskKind
-from fedwarden.client.training.sampling import collate
+from fedwarden.client.training.batches import to_device
+from fedwarden.client.training.sources import Source, Step
 from fedwarden.client.training.user_code import users_code
+from fedwarden.common.ledger import metrics
+
+Score = Callable[[Any, int], Quality]  # From a batch of so many examples.
 
 
 class Evaluator:
-    """Evaluates checkpoints. A task of no known `kind` has no metrics, and scores no examples.
+    """Evaluates checkpoints. With no way to `score` a batch, it scores no examples.
 
     Args:
         sample: A few of the site's examples, which are quick to evaluate in every round.
@@ -23,42 +26,53 @@ class Evaluator:
     def __init__(
         self,
         adapter: ModelAdapter,
-        kind: TaskKind | None,
-        sample: list[Any],
-        holdout: Dataset[Any] | None,
+        device: torch.device,
+        score: Score | None,
+        sample: list[Step],
+        holdout: Source | None,
+        *,
+        has_accuracy: bool,
     ) -> None:
-        self._adapter, self._kind, self._holdout = adapter, kind, holdout
-        size = kind.batch_size if kind else 1
-        starts = range(0, len(sample) if kind else 0, size)
-        self._batches = [collate(sample[start : start + size]) for start in starts]
-        self._recent: dict[bytes, Quality] = {}  # A round's model is the next one's baseline.
+        self._adapter, self._device, self._score = adapter, device, score
+        self._sample, self._holdout, self._has_accuracy = sample, holdout, has_accuracy
+        self._recent: dict[
+            tuple[bytes, bytes], Quality
+        ] = {}  # A round's model is the next's baseline.
 
     def on_sample(self, model: Checkpoint) -> Quality:
-        if self._kind and model.digest not in self._recent:
+        key = model.digest, model.local
+        if self._score and key not in self._recent:
             self._adapter.load(model)
-            newest = model.digest, self._total(self._batches)
+            newest = key, self._total(self._sample, "a sample of the data")
             self._recent = dict([*self._recent.items(), newest][-2:])
-        return self._recent.get(model.digest, Quality())
+        return self._recent.get(key, Quality())
 
     def reported(self, model: Checkpoint) -> Quality:
-        """This site's share of the pooled metrics: on its holdout, if it has one."""
-        if not self._kind or self._holdout is None:
+        """On the holdout, if this site has one."""
+        if not self._score or not self._holdout:
             return self.on_sample(model)
         self._adapter.load(model)
-        return self.on_holdout()
+        return self._total(self._holdout.in_order(self._holdout.batch_size), "the holdout")
 
-    def on_holdout(self) -> Quality:
-        """The results of the module as it now is."""
-        if not self._kind or self._holdout is None:
-            return Quality()
-        with users_code("reading the holdout"):
-            return self._total(DataLoader(self._holdout, self._kind.batch_size))
+    def measure(self, model: Checkpoint) -> dict[str, Measurement]:
+        """This site's share in the pooled accuracy and loss."""
+        quality, found = self.reported(model), {}
+        totals = {"accuracy": quality.correct} if self._has_accuracy else {}
+        for name, total in (totals | {"loss": quality.loss}).items() if self._score else ():
+            value = total / quality.examples if quality.examples else float("nan")
+            found[name] = Measurement(
+                metrics.weighted(value, quality.examples),
+                {name: value},
+                training_data=not self._holdout,
+                # A classifier's loss differs widely among sites that are all doing well.
+                higher_is_better=True if name == "accuracy" else None if totals else False,
+            )
+        return found
 
-    def _total(self, batches: Iterable[Any]) -> Quality:
-        assert self._kind
-        parts = [self._kind.quality(batch) for batch in batches]
-        return Quality(
-            sum(part.correct for part in parts),
-            sum(part.examples for part in parts),
-            sum(part.loss for part in parts),
-        )
+    @torch.no_grad()
+    def _total(self, steps: Iterable[Step], name: str) -> Quality:
+        assert self._score
+        self._adapter.model.eval()  # In training mode, BatchNorm would change the model.
+        with users_code(f"evaluating the model on {name}"):
+            parts = (part for step in steps for part in step)
+            return sum((self._score(to_device(b, self._device), n) for b, n in parts), Quality())

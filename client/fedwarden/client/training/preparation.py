@@ -2,20 +2,32 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset
+from torch import nn
 
-from fedwarden.client.training import kinds, layers, sampling
-from fedwarden.client.training.adapter import ModelAdapter, buffers_restored
-from fedwarden.client.training.classification import CrossEntropy
+from fedwarden.client.model.quality import Quality
+from fedwarden.client.training import kinds, layers
+from fedwarden.client.training.adapter import ModelAdapter
+from fedwarden.client.training.batches import to_device
+from fedwarden.client.training.kinds import Predictor
 from fedwarden.client.training.loop import Loss
-from fedwarden.client.training.metrics import Evaluator
+from fedwarden.client.training.metrics import Evaluator, Score
+from fedwarden.client.training.own_metrics import OwnMetrics
+from fedwarden.client.training.seeds import seeded
+from fedwarden.client.training.sources import Source
+from fedwarden.client.training.state import State, scratch_copy
 from fedwarden.client.training.task import Task
-from fedwarden.common.errors import SetupError, UnknownTaskError
+from fedwarden.client.training.user_code import USERS_FAILURES, users_code
+from fedwarden.client.training.wrappers import plainly
+from fedwarden.common.errors import SetupError
 
 SAMPLE_SIZE = 256  # Examples that each round is checked on. A smaller holdout is too noisy for it.
+SAMPLE_BATCHES = 16  # Of large examples it has fewer, to bound its memory.
+PROBE_SIZE = 2
 
 
 @dataclass(frozen=True)
@@ -23,7 +35,7 @@ class PreparedTask:
     """A task on its device.
 
     Attributes:
-        kind: None if it could not be recognised. The task can still train with its own loop.
+        predictor: None if its kind could not be recognised. It can still train with its own loss.
         problem: Then, why not.
         sources: The data that checks draw their examples from, the best first.
     """
@@ -31,52 +43,99 @@ class PreparedTask:
     task: Task
     device: torch.device
     adapter: ModelAdapter
-    kind: kinds.TaskKind | None
+    predictor: Predictor | None
     problem: SetupError | None
     evaluator: Evaluator
-    sources: list[Dataset[Any]]
+    own_metrics: OwnMetrics | None
+    data: Source
+    sources: list[Source]
+
+    @property
+    def inferred_loss(self) -> str:
+        """The name of the default loop's loss, if fedwarden chose it."""
+        chosen = self.predictor and not (self.task.train or self.task.loss)
+        return self.predictor.kind.loss_name if self.predictor and chosen else ""
 
     @property
     def loss(self) -> Loss:
         """What the default loop minimises."""
-        return self.kind.loss if self.kind else CrossEntropy(self.task.model)
+        if self.task.loss:
+            return partial(_own_loss, self.task)
+        if not self.predictor:
+            raise SetupError(
+                f"the default loop cannot tell how to train this task: {self.problem}. Mend that, "
+                "or give the Task a loss(model, batch)."
+            )
+        return self.predictor.loss
 
 
 def prepare(task: Task, device: torch.device) -> PreparedTask:
-    """Move a task's model to `device`, and try it on some of the data."""
-    with buffers_restored(task.model):
-        return _prepare(task, device)
-
-
-def _prepare(task: Task, device: torch.device) -> PreparedTask:
-    model, kind, called, sample = task.model.to(device), None, [], []
-    problem: SetupError | None = None
-    sources = [task.data]
-    if task.holdout is not None:
-        large = len(task.holdout) >= SAMPLE_SIZE  # type: ignore[arg-type]
-        sources.insert(0 if large else 1, task.holdout)
+    """Move a task's model to `device`, and try a copy of it on some of the data."""
+    data = Source(task.data, task.collate)
+    holdout = None if task.holdout is None else Source(task.holdout, task.collate, "holdout")
+    sources = [data]
+    if holdout:
+        sources.insert(0 if holdout.size >= SAMPLE_SIZE else 1, holdout)
+    with users_code(f"moving the model to {device}"):
+        model = task.model.to(device)
+    predictor, problem, sample, called, scores = None, None, [], list[str](), False
     try:
-        sample = next(sampling.shuffled(sources[0], SAMPLE_SIZE))
-        examples = sampling.collate(sample)
-        # If the model does not take a batch's first part, its layers stay in the declared order.
-        with suppress(Exception):
-            called = layers.call_order(model, examples[0][:2].to(device))
-        kind = kinds.recognise(model, examples)
-    except UnknownTaskError as error:
-        problem = error
+        size = sources[0].batch_size
+        sample = list(
+            islice(sources[0].shuffled(size), min(SAMPLE_BATCHES, -(-SAMPLE_SIZE // size)))
+        )
+        probe = to_device(next(sources[0].shuffled(PROBE_SIZE))[0].batch, device)
+        with seeded(device, "probe"), plainly(model):
+            _materialise(task, probe)
+            copy = model if (scratch := scratch_copy(model)) is None else scratch
+            with State(copy).restored(), plainly(copy), layers.call_order(copy) as called:
+                scores = _gives_a_loss(task, copy, probe)
+                kind = kinds.recognise(copy, probe, [part.batch for part in chain(*sample)])
+        predictor = Predictor(model, kind)
     except SetupError as error:
-        problem = _misfit("data" if sources[0] is task.data else "holdout", error)
-    labels = kind.labels if kind else None
-    layout = layers.infer_layout(model, called, labels, head=task.head, layers=task.layers)
-    adapter = ModelAdapter(model, layout)
-    evaluator = Evaluator(adapter, kind, sample, task.holdout)
-    if sources[0] is task.data:  # Nothing has read the holdout yet.
-        try:
-            evaluator.on_holdout()
-        except SetupError as error:
-            raise _misfit("holdout", error) from None
-    return PreparedTask(task, device, adapter, kind, problem, evaluator, sources)
+        problem = error
+    objective = predictor and predictor.kind.objective
+    layout = layers.infer_layout(task, called, objective.labels if objective else None)
+    adapter, score = ModelAdapter(model, layout), _score(task, predictor, own_loss=scores)
+    has_accuracy = bool(objective and objective.has_accuracy)
+    evaluator = Evaluator(adapter, device, score, sample, holdout, has_accuracy=has_accuracy)
+    own = task.evaluate and OwnMetrics(model, task.evaluate, (holdout or data).size)
+    return PreparedTask(task, device, adapter, predictor, problem, evaluator, own, data, sources)
 
 
-def _misfit(part: str, error: SetupError) -> SetupError:
-    return SetupError(f"the task's {part} does not fit its model: {error}")
+def _materialise(task: Task, probe: Any) -> None:
+    """Lazy modules get their weights from a first batch."""
+    if any(map(nn.parameter.is_lazy, task.model.parameters())):
+        with State(task.model).restored(), suppress(SetupError):
+            if not _gives_a_loss(task, task.model, probe):
+                kinds.recognise(task.model, probe, [])
+
+
+def _gives_a_loss(task: Task, model: nn.Module, probe: Any) -> bool:
+    """Whether the task's own loss works in evaluation. A detector's, for one, does not."""
+    if task.loss:
+        with suppress(*USERS_FAILURES), torch.no_grad():
+            return task.loss(model.eval(), probe).numel() == 1
+    return False
+
+
+def _own_loss(task: Task, batch: Any) -> torch.Tensor:
+    assert task.loss
+    value = task.loss(task.model, batch)
+    if not isinstance(value, torch.Tensor) or value.numel() != 1:
+        got = f"the shape {list(value.shape)}" if torch.is_tensor(value) else type(value).__name__
+        raise SetupError(f"the task's loss must return one number as a tensor, not {got}")
+    return value
+
+
+def _score(task: Task, predictor: Predictor | None, *, own_loss: bool) -> Score | None:
+    if not own_loss:
+        return predictor.quality if predictor else None
+    objective = predictor and predictor.kind.objective
+
+    def score(batch: Any, size: int) -> Quality:
+        counts = predictor and objective and objective.has_accuracy
+        quality = predictor.quality(batch, size) if predictor and counts else Quality(0, size)
+        return quality.with_loss(float(_own_loss(task, batch)))
+
+    return score

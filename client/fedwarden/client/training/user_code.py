@@ -7,10 +7,11 @@ from pathlib import Path
 
 from fedwarden.common.errors import SetupError
 
+USERS_FAILURES = Exception, SystemExit  # `sys.exit(0)` in a loop must not pass for a finished run.
 _NOT_THE_USERS = ("site-packages", "<frozen", "/importlib/", str(Path(__file__).parents[1]))
 
 
-def describe_failure(error: Exception) -> str:
+def describe_failure(error: BaseException) -> str:
     """An exception from a user's code, and the last line of theirs that it passed through."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not any(part in frame.filename for part in _NOT_THE_USERS)]
@@ -25,5 +26,5 @@ def users_code(action: str) -> Iterator[None]:
         yield
     except SetupError:
         raise
-    except Exception as error:
+    except USERS_FAILURES as error:
         raise SetupError(f"{action} failed: {describe_failure(error)}") from error

@@ -1,7 +1,8 @@
 """The settings that every party must agree on. docs/charter.md describes each one."""
 
+import math
 import unicodedata
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
@@ -12,6 +13,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Guard = Literal["size", "peaks", "collusion"]
+ADAM_RATE = 0.001  # Adam's steps do not shrink with the gradient, so it needs a lower default.
 
 
 def _known_profile(name: str) -> str:
@@ -51,15 +53,32 @@ class Run(Table):
 
 
 class Training(Table):
-    """The default local loop: SGD on cross-entropy."""
+    """The default local loop."""
 
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     epochs: Count = 1
+    steps: Annotated[int, Field(ge=0, le=2**31)] = 0  # 0 trains for `epochs`
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup: Annotated[int, Field(ge=0)] = 0
     batch_size: Count = 32
     learning_rate: Positive = 0.01
     momentum: Momentum = 0.9
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     proximal: Annotated[float, Field(ge=0)] = 0.0  # FedProx's mu. It applies to own loops too.
     precision: Literal["float32", "bfloat16"] = "float32"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rate_for_adam(cls, table: Any) -> Any:
+        adam = isinstance(table, dict) and table.get("optimizer") in ("adam", "adamw")
+        return {"learning_rate": ADAM_RATE} | table if adam else table
+
+    def in_round(self, number: int, rounds: int) -> Self:
+        """With the learning rate that the schedule gives a round. None has a rate of zero."""
+        done = max(0, number - 1 - self.warmup) / max(1, rounds - self.warmup)
+        decay = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        factor = min(1, number / (self.warmup + 1)) * decay[self.schedule]
+        return self.model_copy(update={"learning_rate": self.learning_rate * factor})
 
 
 class Images(Table):

@@ -98,6 +98,11 @@ class Cohort:
         """The norm of a member's change to the parameters, before any scaling down."""
         return declared_norms(self.declarations[member])[PARAMETERS]
 
+    @property
+    def still(self) -> bool:
+        """Whether every member declares that its training changed nothing."""
+        return not any(any(declaration.norms) for declaration in self.declarations.values())
+
     def stride(self, member: str) -> float:
         """How many times the typical norm a member has declared."""
         return self.declared(member) / (self.typical[member] or math.inf)

@@ -133,9 +133,16 @@ def _start(history: History, evidence: Evidence) -> Outcome:
         declarations.check_claim(statement)
     if count.missing and history.charter.run.waits:  # Each one's claim is weighed against all.
         raise UndecidedError
-    start = count.majority(report.SerializeToString() for report in reports)
+    models = [pb.Start.FromString(report.SerializeToString()) for report in reports]
+    for model in models:
+        model.ClearField("task")
+    if not (agreed := count.majority(model.SerializeToString() for model in models)):
+        return {}, False
+    start = pb.Start.FromString(agreed)
+    start.task.loss = count.majority(report.task.loss for report in reports) or ""
+    start.task.unauditable = bool(count.majority(report.task.unauditable for report in reports))
     # Not settled: a client that is still loading its data is worth the wait.
-    return {"start": pb.Start.FromString(start)} if start else {}, False
+    return {"start": start}, False
 
 
 def _cohort(history: History, evidence: Evidence) -> Outcome:

@@ -34,6 +34,7 @@ class Halt(Enum):
     TOO_FEW_MEMBERS = auto()
     SAMPLES_SPENT = auto()
     NO_TRAINED_MODEL = auto()
+    NOTHING_CHANGED = auto()
 
 
 class History:
@@ -45,6 +46,7 @@ class History:
         round: Rounds that are over, whatever became of their model.
         attempt: Void entries since the last step that got anywhere.
         key: The group secret's hash; empty while a new one is due.
+        moved: Whether any round has changed the model.
         previous_charter: The one that the last amendment replaced.
     """
 
@@ -57,7 +59,7 @@ class History:
         self.members, self.suspects = Members(charter), Suspects(charter.roster)
         self.lineage, self.sums = Lineage(), Sums()
         self._log, self._invitations = IncidentLog(self.lineage, self.suspects), Invitations()
-        self._last_audit = 0
+        self._last_audit, self.moved = 0, False
 
     @property
     def started(self) -> pb.Start:
@@ -126,6 +128,8 @@ class History:
             return Halt.TOO_MANY_FAILURES
         if self.all_rounds_done and self.model.round == 0:
             return Halt.NO_TRAINED_MODEL
+        if self.all_rounds_done and not self.moved:
+            return Halt.NOTHING_CHANGED
         return None
 
     @property
@@ -136,6 +140,15 @@ class History:
     @property
     def all_rounds_done(self) -> bool:
         return self.round >= self.charter.run.rounds
+
+    @property
+    def unauditable(self) -> bool:
+        """Whether most members have said that the audit cannot examine their task."""
+        return bool(self.start and self.start.task.unauditable)
+
+    @property
+    def audits(self) -> bool:
+        return self.charter.defence.audits and not self.unauditable
 
     @property
     def screened(self) -> bool:
@@ -277,7 +290,7 @@ class History:
     @property
     def _audit_due(self) -> bool:
         defence = self.charter.defence
-        if not defence.audits or self.model.audited or self.model.undecided:
+        if not self.audits or self.model.audited or self.model.undecided:
             return False
         every = defence.audit_every if defence.policy.scheduled_audits else 0
         return self.all_rounds_done or 0 < every <= self.round - self._last_audit
@@ -302,7 +315,7 @@ class History:
             self.lineage.set_undecided(False)
         changed = charter.defence != self.previous_charter.defence
         if self.incident and changed and self.rules.new_defence_restarts_incident:
-            self._log.restart(self.rules, audits=charter.defence.audits)
+            self._log.restart(self.rules, audits=self.audits)
 
     def _end_sum(self, outcome: pb.RoundOutcome, purpose: Step) -> None:
         if outcome.rekey:
@@ -322,9 +335,10 @@ class History:
         summed = tuple(name for name in outcome.cohort if name not in outcome.left_out)
         self.lineage.cohorts[self.round] = summed
         self.sums.last_coherence = outcome.coherence
+        self.moved |= not cohort or not cohort.still
         explained = not self.sums.outgrown() if cohort and defence.policy.bounds else None
         model = CertifiedModel(self.round, outcome.model)
-        self._log.after_scan(model, outcome, explained, self.rules, audits=defence.audits)
+        self._log.after_scan(model, outcome, explained, self.rules, audits=self.audits)
         if outcome.verdict == pb.CLEAN:
             self.sums.accept_last_round()
 

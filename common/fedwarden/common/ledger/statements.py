@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError, Message
 
 from fedwarden.common.errors import PeerError
 from fedwarden.common.ledger.history import History
-from fedwarden.common.limits import MAX_STATEMENT_BYTES
+from fedwarden.common.limits import max_statement_bytes
 from fedwarden.common.membership.identity import Identity
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
@@ -50,8 +50,8 @@ def sign(identity: Identity, history: History, **kind: Any) -> pb.Signed:
 
 def verify(signed: pb.Signed, history: History) -> Verified:
     """Check a statement against the roster and the step that `history` is at."""
-    if signed.ByteSize() > MAX_STATEMENT_BYTES:
-        raise PeerError(f"a statement is over the limit of {MAX_STATEMENT_BYTES} bytes")
+    if signed.ByteSize() > (limit := max_statement_bytes(len(history.charter.members))):
+        raise PeerError(f"a statement is over the limit of {limit} bytes")
     says = parse(pb.Statement, signed.body)
     member = history.charter.roster.get(says.signer)
     if member is None:

@@ -1,11 +1,12 @@
 """A ledger as plain data, for `status`, the metrics and the report."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fedwarden.common.ledger import wording
+from fedwarden.common.ledger import metrics, wording
 from fedwarden.common.ledger.history import History
+from fedwarden.common.ledger.metrics import Pooled
 from fedwarden.common.ledger.steps import Step
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
@@ -23,6 +24,7 @@ class Record:
     step: Step
     round: int
     text: str
+    metrics: Pooled
 
     @property
     def is_round(self) -> bool:
@@ -34,10 +36,26 @@ def replay(history: History, certificates: Iterable[bytes]) -> list[Record]:
     """Advance `history` through stored certificates, without checking their signatures."""
     records = []
     for serialised in certificates:
-        step = history.purpose
-        entry = history.apply(pb.Certificate.FromString(serialised).entry)
-        records.append(Record(entry, step, history.round, wording.describe(entry, step, history)))
+        step, certificate = history.purpose, pb.Certificate.FromString(serialised)
+        entry = history.apply(certificate.entry)
+        pooled = metrics.pooled(entry, certificate.endorsements)
+        text = wording.describe(entry, step, history, pooled)
+        records.append(Record(entry, step, history.round, text, pooled))
     return records
+
+
+def latest_metrics(history: History, certificates: Sequence[bytes]) -> Pooled:
+    """Those of the newest round that has any, among the rounds that no rollback has discarded."""
+    for serialised in reversed(certificates):
+        certificate = pb.Certificate.FromString(serialised)
+        entry = pb.Entry.FromString(certificate.entry)
+        if not entry.HasField("round"):
+            continue
+        number = pb.Statement.FromString(entry.evidence[0].body).round + 1
+        pooled = metrics.pooled(entry, certificate.endorsements)
+        if pooled.values and number in history.lineage.cohorts:
+            return pooled
+    return Pooled()
 
 
 def status(history: History) -> dict[str, Any]:
@@ -54,6 +72,8 @@ def status(history: History) -> dict[str, Any]:
         "charter_version": history.charter.version,
         "members": list(history.charter.roster),
         "defence": history.charter.defence.profile,
+        "checks": history.start
+        and wording.checks(history.charter, unauditable=history.unauditable),
         "audited": bool(history.start and history.model.round and history.model.audited),
         "caveat": wording.caveat(history, history.model) if step is Step.FINISHED else None,
         "set_aside": sorted({model.round for model in history.lineage.set_aside}),

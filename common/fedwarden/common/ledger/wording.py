@@ -2,14 +2,18 @@
 
 import logging
 
+from fedwarden.common.config.charter import Charter
 from fedwarden.common.ledger import tallies
 from fedwarden.common.ledger.history import MAX_OPENINGS, Halt, History
 from fedwarden.common.ledger.incidents import Failure, FailureCause
+from fedwarden.common.ledger.metrics import Pooled
 from fedwarden.common.ledger.retention import CertifiedModel
 from fedwarden.common.ledger.steps import Step
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
+_AUDIT_OFF = "the charter turns the audit off, so nobody has looked for a backdoor"
+_UNAUDITABLE = "the audit cannot examine this task, so nobody has looked for a backdoor"
 _FAILURES: dict[FailureCause, str] = {
     "absent": "round {round} got no update from {members}",
     "unreadable": "the sum of {members} in round {round} was unreadable",
@@ -51,6 +55,11 @@ def halt_reason(history: History) -> str | None:
             )
         case Halt.NO_TRAINED_MODEL:
             return f"no trained model passed the checks: {causes}"
+        case Halt.NOTHING_CHANGED:
+            return (
+                "training changed nothing at any site, so the model is still the starting one. A "
+                "loop must change the model that it is given, and not a copy"
+            )
         case None:
             return None
 
@@ -63,13 +72,31 @@ def caveat(history: History, model: CertifiedModel) -> str | None:
         return f"the run set this model aside after an incident{against}; it may hold a backdoor"
     if model.undecided:
         return f"the audit of this model reached no majority{against}, so it is not cleared"
+    if history.charter.defence.audits and history.unauditable:
+        unfinished = "" if history.step is Step.FINISHED else "the run has not finished, and "
+        return f"{unfinished}{_UNAUDITABLE}"
     if history.step is not Step.FINISHED:
         return "the run has not finished, so this model has not had the final audit"
     if model.audited:
         return None
     if history.charter.defence.audits:
         return "this model was not audited itself"
-    return "the charter turns the audit off, so nobody has looked for a backdoor"
+    return _AUDIT_OFF
+
+
+def checks(charter: Charter, *, unauditable: bool) -> str:
+    """In one line, which checks a task gets."""
+    defence, screening = charter.defence, charter.screening
+    audits = defence.audits and not unauditable
+    applied = {
+        "the bound": defence.policy.bounds,
+        "the scan": defence.policy.checks,
+        "screening": screening.rule != "off" and screening.when == "always",
+        "the audit": audits,
+        "screening after a backdoor": screening.when == "after_backdoor" and audits,
+    }
+    listed = f"checks: {', '.join(name for name in applied if applied[name]) or 'none'}"
+    return listed if audits else f"{listed}; {_UNAUDITABLE if defence.audits else _AUDIT_OFF}"
 
 
 def awaited(notice: wire.Waiting, history: History | None = None) -> str:
@@ -122,21 +149,21 @@ def weight_warnings(history: History) -> list[str]:
     ]
 
 
-def describe(entry: pb.Entry, step: Step, history: History) -> str:
+def describe(entry: pb.Entry, step: Step, history: History, pooled: Pooled) -> str:
     """One line on the entry that ended `step`, given the history just after it."""
     incident = history.incidents[-1] if history.incidents else None
     if not incident or not incident.outcome or entry.height not in incident.entries:
-        return _event(entry, step, history)
+        return _event(entry, step, history, pooled)
     endings = {
         "cleared": "a false alarm",
         "inconclusive": "the model is kept, but not cleared",
         "repaired": "backdoor repaired",
         "rolled_back": f"rolled back to round {history.model.round}",
     }
-    return f"{_event(entry, step, history)}; {endings[incident.outcome]}"
+    return f"{_event(entry, step, history, pooled)}; {endings[incident.outcome]}"
 
 
-def _event(entry: pb.Entry, step: Step, history: History) -> str:
+def _event(entry: pb.Entry, step: Step, history: History, pooled: Pooled) -> str:
     tally = ", ".join(f"{len(names)} {verdict}" for verdict, names in tallies.votes(entry).items())
     match entry.WhichOneof("outcome"):
         case "key":
@@ -156,8 +183,7 @@ def _event(entry: pb.Entry, step: Step, history: History) -> str:
         case "round":
             number = f"round {history.round}/{history.charter.run.rounds}"
             title = "unlearning" if step is Step.UNLEARN else number
-            pooled = tallies.metrics(entry)
-            quality = f", accuracy {pooled.accuracy:.1%}" if pooled else ""
+            quality = f", {pooled}" if pooled.values else ""
             size, left_out = len(entry.round.cohort), len(entry.round.left_out)
             summed = f"{size - left_out} of {size}" if left_out else size
             checked = history.charter.defence.policy.checks
@@ -204,14 +230,25 @@ def _findings(findings: pb.Findings, history: History) -> str:
     return f"attribution: the suspects are {ranked}" if ranked else "attribution: nobody stands out"
 
 
-def log_lines(entry: pb.Entry, step: Step, history: History) -> list[tuple[str, int]]:
+def log_lines(
+    entry: pb.Entry, step: Step, history: History, pooled: Pooled
+) -> list[tuple[str, int]]:
     """What a party logs on a new entry, and at which level."""
     cohort = history.sums.cohort
     routine = cohort and all(min(cohort.shrink(name)) == 1 for name in cohort.members)
     level = logging.DEBUG if entry.HasField("cohort") and routine else logging.INFO
     lines = [
-        (describe(entry, step, history), logging.WARNING if entry.findings.convicted else level)
+        (
+            describe(entry, step, history, pooled),
+            logging.WARNING if entry.findings.convicted else level,
+        )
     ]
+    if entry.HasField("start") and history.unauditable:
+        lines.append((checks(history.charter, unauditable=True), logging.INFO))
+    if entry.HasField("cohort") and cohort and cohort.still and step is Step.ROUND:
+        lines.append(
+            (f"round {history.round + 1}: training changed nothing at any site", logging.WARNING)
+        )
     if entry.HasField("start") or entry.HasField("amendment") or history.members.outsized:
         lines += [(warning, logging.WARNING) for warning in weight_warnings(history)]
     return lines

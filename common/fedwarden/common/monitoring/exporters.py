@@ -28,7 +28,8 @@ class TensorBoard(Observer):
 
     def certified(self, history: History, rounds: Sequence[Row]) -> None:
         for row in rounds:
-            for name, value in _figures(row).items():
+            flags = {f"on_training_data/{name}": 1 for name in row["on_training_data"]}
+            for name, value in (row["metrics"] | flags | _figures(row)).items():
                 self._writer.add_scalar(name, value, row["round"])
         self._writer.flush()
 
@@ -58,6 +59,8 @@ class Prometheus(Observer):
                 "paused": "1 while the run cannot go on without absent members",
             }.items()
         }
+        text, labels = "Each pooled metric of the last round's model", ["name", "training_data"]
+        self._metrics = Gauge("fedwarden_metric", text, labels, registry=registry)
         host, _, port = address.rpartition(":")
         if not port.isdecimal():
             raise SetupError(f"{address!r} is no address for metrics; give PORT or HOST:PORT")
@@ -78,6 +81,10 @@ class Prometheus(Observer):
             backdoors=sum(bool(incident.labels) for incident in history.incidents),
             **(_figures(rounds[-1]) if rounds else {}),
         )
+        for row in [row for row in rounds if row["metrics"]][-1:]:
+            self._metrics.clear()
+            for name, value in row["metrics"].items():
+                self._metrics.labels(name, str(name in row["on_training_data"]).lower()).set(value)
 
     def waiting(self, notice: wire.Waiting) -> None:
         self._set(members_awaited=len(notice.members), paused=notice.paused)

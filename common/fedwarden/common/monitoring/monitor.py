@@ -73,12 +73,14 @@ class Monitor:
 
 
 def _row(record: summary.Record) -> Row:
-    outcome, pooled = record.entry.round, tallies.metrics(record.entry)
+    outcome, pooled = record.entry.round, record.metrics
     return {
         "format": 1,
         "round": record.round,
-        "accuracy": pooled and pooled.accuracy,
-        "loss": pooled and pooled.loss,
+        "accuracy": pooled.values.get("accuracy"),
+        "loss": pooled.values.get("loss"),
+        "metrics": pooled.values,
+        "on_training_data": list(pooled.on_training_data),
         "cohort": list(outcome.cohort),
         "left_out": list(outcome.left_out),
         "scan": tallies.verdict_name(outcome.verdict),

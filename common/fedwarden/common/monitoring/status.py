@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from fedwarden.common.ledger import summary, wording
+from fedwarden.common.ledger.metrics import Pooled
 from fedwarden.common.membership.kit import Kit
 from fedwarden.common.monitoring import progress
 from fedwarden.common.storage import disk
@@ -25,7 +26,13 @@ def follow(kit: Kit) -> Iterator[dict[str, Any]]:
             "remedy": wording.remedy(chain.history, notice),
         }
         pending = kit.charter.version > chain.history.charter.version
-        yield summary.status(chain.history) | {"waiting": waiting, "charter_pending": pending}
+        pooled = summary.latest_metrics(chain.history, chain.certificates)
+        yield summary.status(chain.history) | {
+            "metrics": pooled.values,
+            "metrics_on_training_data": list(pooled.on_training_data),
+            "waiting": waiting,
+            "charter_pending": pending,
+        }
 
 
 def in_words(state: dict[str, Any]) -> str:
@@ -41,8 +48,11 @@ def in_words(state: dict[str, Any]) -> str:
     lines += filter(None, [state["halt_reason"]])
     if state["charter_pending"]:
         lines.append("a newer charter takes effect once the members have certified it")
-    elif state["caveat"]:
+    elif state["caveat"] and state["caveat"] not in state["checks"]:
         lines.append(state["caveat"])
+    lines += filter(None, [state["checks"]])
+    if state["metrics"]:
+        lines.append(f"pooled: {Pooled(state['metrics'], state['metrics_on_training_data'])}")
     if total := sum(state["weights"].values()):
         shares = (f"{name} {n:,} ({n / total:.0%})" for name, n in state["weights"].items())
         lines.append(f"samples that count: {', '.join(shares)}")

@@ -72,6 +72,7 @@ class Panel:
         for asked, member in enumerate(honest):
             if accusing >= self._quorum or accusing + len(honest) - asked < self._quorum:
                 break
+            assert member.context
             with seeded(member.context.classifier.device, member.name, case.model.digest):
                 if self._baseline.detector == "paper":
                     finding = self._paper.audit(member.context, case.model, case.references)

@@ -175,7 +175,7 @@ class _Trial:
             suspects=status["suspects"],
             attackers=self._attackers,
             accuracy_by_round={
-                r.round: m.accuracy for r in rounds if (m := tallies.metrics(r.entry))
+                r.round: r.metrics.values["accuracy"] for r in rounds if r.metrics.values
             },
             accuracy=accuracy(setup.module(federation.model(self._witness.name)), setup.test),
             scores=list(self._cases[0][1].scores) if self._cases else [],

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from fedwarden.client.defence.findings import Trigger
 from fedwarden.client.model.checkpoint import Checkpoint
-from fedwarden.client.model.quality import Quality
+from fedwarden.client.model.quality import Measurement
 from fedwarden.client.training.devices import pick_device
 from fedwarden.common import screening
 from fedwarden.common.membership.kit import Kit
@@ -93,8 +93,8 @@ class _Site(RepeatableLearner):
     def honest(self, model: Checkpoint, round_number: int, attempt: int) -> Update:
         return super().train(model, round_number, attempt, ())
 
-    def quality(self, model: Checkpoint) -> Quality:
-        return Quality()  # Only the released model is scored.
+    def measure(self, model: Checkpoint) -> dict[str, Measurement]:
+        return {}  # Only the released model is scored.
 
 
 class _Run:

@@ -251,11 +251,16 @@ class Start(_message.Message):
     VALUES_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
     model: _builtins.bytes
     layout: _builtins.bytes
     values: _builtins.int
     tensors: _builtins.int
     layers: _builtins.int
+    @_builtins.property
+    def task(self) -> Global___Task:
+        """Sites may differ in this. An entry holds what a majority says of each field."""
+
     def __init__(
         self,
         *,
@@ -264,14 +269,40 @@ class Start(_message.Message):
         values: _builtins.int = ...,
         tensors: _builtins.int = ...,
         layers: _builtins.int = ...,
+        task: Global___Task | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "layout", b"layout", "model", b"model", "tensors", b"tensors", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "layout", b"layout", "model", b"model", "task", b"task", "tensors", b"tensors", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class Task(_message.Message):
+    """What a site's start-up has found out about its task."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOSS_FIELD_NUMBER: _builtins.int
+    UNAUDITABLE_FIELD_NUMBER: _builtins.int
+    loss: _builtins.str
+    """The name of the default loop's loss, if that was inferred."""
+    unauditable: _builtins.bool
+    def __init__(
+        self,
+        *,
+        loss: _builtins.str = ...,
+        unauditable: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["loss", b"loss", "unauditable", b"unauditable"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Task: _TypeAlias = Task  # noqa: Y015
 
 @_typing.final
 class Declaration(_message.Message):
@@ -381,6 +412,7 @@ class Scan(_message.Message):
     FLAGGED_FIELD_NUMBER: _builtins.int
     INSPECTION_FIELD_NUMBER: _builtins.int
     LACKS_SAMPLES_FIELD_NUMBER: _builtins.int
+    SHARES_FIELD_NUMBER: _builtins.int
     model: _builtins.bytes
     verdict: Global___Verdict.ValueType
     coherence: _builtins.float
@@ -391,7 +423,7 @@ class Scan(_message.Message):
     def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def masked_metrics(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """A cohort member's (correct, examples, loss) under pairwise masks; only their sum means anything."""
+        """In format 1 only: a cohort member's (correct, examples, loss) under pairwise masks."""
 
     @_builtins.property
     def flagged(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -401,6 +433,8 @@ class Scan(_message.Message):
     def inspection(self) -> Global___Inspection:
         """In place of a model, for a signed sum that must be inspected."""
 
+    @_builtins.property
+    def shares(self) -> _containers.RepeatedCompositeFieldContainer[Global___Share]: ...
     def __init__(
         self,
         *,
@@ -412,14 +446,69 @@ class Scan(_message.Message):
         flagged: _abc.Iterable[_builtins.str] | None = ...,
         inspection: Global___Inspection | None = ...,
         lacks_samples: _builtins.bool = ...,
+        shares: _abc.Iterable[Global___Share] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["inspection", b"inspection"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["coherence", b"coherence", "flagged", b"flagged", "inspection", b"inspection", "labels", b"labels", "lacks_samples", b"lacks_samples", "masked_metrics", b"masked_metrics", "model", b"model", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["coherence", b"coherence", "flagged", b"flagged", "inspection", b"inspection", "labels", b"labels", "lacks_samples", b"lacks_samples", "masked_metrics", b"masked_metrics", "model", b"model", "shares", b"shares", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Scan: _TypeAlias = Scan  # noqa: Y015
+
+@_typing.final
+class Share(_message.Message):
+    """A cohort member's part in one metric, under pairwise masks. Only the cohort's sum means anything."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    MASKED_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
+    TRAINING_DATA_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    states: _builtins.bool
+    """It holds the states of a torchmetrics metric, and not a weighted value."""
+    training_data: _builtins.bool
+    @_builtins.property
+    def masked(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        masked: _abc.Iterable[_builtins.int] | None = ...,
+        states: _builtins.bool = ...,
+        training_data: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["masked", b"masked", "name", b"name", "states", b"states", "training_data", b"training_data"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Share: _TypeAlias = Share  # noqa: Y015
+
+@_typing.final
+class Figure(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    value: _builtins.float
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        value: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Figure: _TypeAlias = Figure  # noqa: Y015
 
 @_typing.final
 class Inspection(_message.Message):
@@ -595,15 +684,21 @@ class Endorsement(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ENTRY_FIELD_NUMBER: _builtins.int
+    FIGURES_FIELD_NUMBER: _builtins.int
     entry: _builtins.bytes
+    @_builtins.property
+    def figures(self) -> _containers.RepeatedCompositeFieldContainer[Global___Figure]:
+        """For a round: what the signer makes of the pooled states of its metrics."""
+
     def __init__(
         self,
         *,
         entry: _builtins.bytes = ...,
+        figures: _abc.Iterable[Global___Figure] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry", "figures", b"figures"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from fedwarden.common.config.charter import Charter
 from fedwarden.common.errors import PeerError, UnreachableError
-from fedwarden.common.ledger import decisions, wording
+from fedwarden.common.ledger import decisions, metrics, wording
 from fedwarden.common.ledger.chain import Chain
 from fedwarden.common.ledger.steps import Step
 from fedwarden.common.limits import max_parcels
@@ -231,7 +231,8 @@ class Coordinator:
             entry = self.chain.append(certificate)
             yield Append(entry.height, self.chain.certificates[-1])
             yield SendDown(tuple(sorted(presence.connected)), wire.Down(certificate=certificate))
-            yield from (Log(*line) for line in wording.log_lines(entry, step, history))
+            pooled = metrics.pooled(entry, certificate.endorsements)
+            yield from (Log(*line) for line in wording.log_lines(entry, step, history, pooled))
             presence.follow(self._now)
             for name in sorted(presence.connected - history.charter.roster.keys()):
                 yield from self._expel(name, "the admin has removed it")

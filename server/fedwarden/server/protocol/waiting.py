@@ -8,7 +8,7 @@ from typing import TypeVar
 from fedwarden.common.ledger import decisions
 from fedwarden.common.ledger.steps import TRAINING
 from fedwarden.common.protocol.effects import Effect, Log
-from fedwarden.common.protocol.phases import Phase
+from fedwarden.common.protocol.phases import SCAN, Phase
 from fedwarden.server.protocol.presence import Presence
 from fedwarden.server.protocol.relay import Relay
 from fedwarden.server.protocol.step_state import StepState
@@ -134,7 +134,9 @@ class Waiter:
 
         def patience(name: str, taken: float) -> float:
             # A member that is catching up needs this step to stay open, or it falls behind again.
-            if name in self.relay.wanting:
+            # The metrics need each member of the cohort, and so will the next round.
+            measuring = phase is SCAN and history.charter.run.waits
+            if name in self.relay.wanting or (measuring and name in history.sums.open.members):
                 return phase.seconds(history)
             return 0 if name in self.presence.lapsed else taken + max(linger, taken)
 

@@ -14,11 +14,14 @@ from fedwarden.client.defence.findings import CurvePoint, Trigger
 BLUE, RED, GREY = "#1f5fa8", "#b3261e", "#6b7280"
 
 
-def by_round(name: str, values: Mapping[int, float], incidents: Sequence[int]) -> str:
-    """The "Accuracy" or the "Loss" by round, with a line at each incident."""
-    figure, axes = _chart("Round", percent=name == "Accuracy")
-    axes.plot(list(values), list(values.values()), color=BLUE, marker=".", label=name)
-    axes.set_ylim(bottom=0)
+def by_round(
+    pooled: Mapping[int, float], own: Mapping[int, float], incidents: Sequence[int]
+) -> str:
+    """One metric by round, with a line at each incident."""
+    figure, axes = _chart("Round", percent=False)
+    axes.plot(list(pooled), list(pooled.values()), color=BLUE, marker=".", label="Pooled")
+    if own:
+        axes.plot(list(own), list(own.values()), color=GREY, linestyle="--", label="This site")
     for index, round_number in enumerate(incidents):
         axes.axvline(round_number, color=RED, linestyle=":", label=None if index else "Incident")
     axes.legend(loc="best", frameon=False)

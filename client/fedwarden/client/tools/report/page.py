@@ -1,12 +1,14 @@
 """Gathers what a kit knows about its run, and fills in the report's template."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import jinja2
 import numpy as np
 
+from fedwarden.client.protocol.measuring import own_figures
 from fedwarden.client.protocol.store import ClientStore
 from fedwarden.client.tools.report import figures
 from fedwarden.common.errors import SetupError
@@ -15,6 +17,8 @@ from fedwarden.common.ledger.incidents import Incident
 from fedwarden.common.membership.kit import Kit
 from fedwarden.common.storage.blobs import BlobStore
 from fedwarden.common.storage.files import write_private
+
+MAX_CURVES = 12
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,11 @@ def write(kit: Kit, path: Path, inputs: np.ndarray | None = None) -> None:
     history, records = chain.history, chain.records()
     store = ClientStore(BlobStore(kit.state), history)
     rounds = [r for r in records if r.is_round]
-    pooled = {r.round: m for r in rounds if (m := tallies.metrics(r.entry))}
-    curves = {
-        "Accuracy": {number: m.accuracy for number, m in pooled.items()},
-        "Loss": {number: m.loss for number, m in pooled.items()},
-    }
+    pooled: dict[str, dict[int, float]] = defaultdict(dict)
+    for record in rounds:
+        for name, value in record.metrics.values.items():
+            pooled[name][record.round] = value
+    own, trained = own_figures(store.blobs), {n for r in rounds for n in r.metrics.on_training_data}
     alarms = [incident.round for incident in history.incidents]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
@@ -59,7 +63,13 @@ def write(kit: Kit, path: Path, inputs: np.ndarray | None = None) -> None:
         records=records,
         votes=tallies.votes,
         label_names=dict(enumerate(history.charter.images.labels)),
-        curves={name: figures.by_round(name, c, alarms) for name, c in curves.items() if c},
+        curves={
+            name: figures.by_round(curve, {n: f[name] for n, f in own.items() if name in f}, alarms)
+            for name, curve in islice(pooled.items(), MAX_CURVES)
+        },
+        latest=summary.latest_metrics(history, chain.certificates).values,
+        own=own.get(history.model.round, {}) if history.start else {},
+        on_training_data=trained,
         sent=Counter(name for r in rounds for name in r.entry.round.cohort),
         left_out=Counter(name for r in rounds for name in r.entry.round.left_out),
         amendments=[record for record in records if record.entry.HasField("amendment")],
