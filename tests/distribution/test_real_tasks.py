@@ -6,10 +6,12 @@ import re
 import numpy as np
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
+from torch import nn
 from transformers import AutoModelForSequenceClassification
 
+from fedwarden.client import Task
 from fedwarden.client.tools.export import export
 from fedwarden.client.training import loading
 from fedwarden.common.ledger import summary
@@ -112,3 +114,21 @@ def test_lora_moves_only_its_adapter_and_peft_loads_the_export(data, kits, tmp_p
     learner.adapter.load(federation.model("a"))
     loaded, trained = PeftModel.from_pretrained(base, tmp_path), learner.task.model.cpu().eval()
     torch.testing.assert_close(loaded(**inputs).logits, trained(**inputs).logits)
+
+
+def test_an_adapter_holds_whatever_else_has_trained(kits, tmp_path):
+    def base():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 3))
+
+    def make_task(_):
+        model = get_peft_model(base(), LoraConfig(target_modules=["0"]))
+        model.base_model.model[2].requires_grad_()
+        return Task(model, list(zip(inputs, inputs[:, :3].argmax(1), strict=True)))
+
+    inputs = torch.randn(40, 4)
+    federation = run_task(kits("abc"), make_task)
+    export(save(federation, "a"), tmp_path / "adapter_model.safetensors", trained_only=True)
+    (learner := federation.learners["a"]).adapter.load(federation.model("a"))
+    loaded = PeftModel.from_pretrained(base(), tmp_path, torch_device="cpu").eval()
+    torch.testing.assert_close(loaded(inputs), learner.task.model.cpu().eval()(inputs))

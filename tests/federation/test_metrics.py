@@ -64,7 +64,7 @@ def test_states_are_pooled_exactly_and_numbers_by_weight_and_no_share_shows_a_si
     assert values["mse"] == pytest.approx(everyone["mse"].compute().item(), rel=1e-5)
     assert [values[f"counts/{n}"] for n in range(5)] == everyone["counts"].compute().tolist()
     own = {n: scored(model, *patients(n), every_metric())["unbinned"].compute() for n in SIZES}
-    assert values["unbinned"] == pytest.approx(sum(own[n] * SIZES[n] for n in SIZES) / 300)
+    assert values["unbinned"] == pytest.approx(sum(own[n].item() * SIZES[n] for n in SIZES) / 300, 1e-4)
     assert abs(values["unbinned"] - values["auroc"]) > 0.01
     assert values["tiny"] == pytest.approx(1e-9 * sum(n * n for n in SIZES.values()) / 300)
     assert values["missing"] == pytest.approx(-1e15)
@@ -73,6 +73,32 @@ def test_states_are_pooled_exactly_and_numbers_by_weight_and_no_share_shows_a_si
         w for says in tallies.statements(record.entry) for s in says.scan.shares for w in s.masked
     ]
     assert min(words) > 2**32
+
+
+def last_figures(kits, evaluate):
+    def make_task(name):
+        return Task(
+            nn.Linear(3, 1), TensorDataset(*patients(name)), evaluate=lambda _: evaluate(name)
+        )
+
+    records = run_task(kits("abc", run={"rounds": 1}), make_task).coordinator.chain.records()
+    return next(record.metrics.values for record in records if record.is_round)
+
+
+def test_the_pooled_figure_has_too_few_digits_to_be_split_into_the_sites_fractions(kits):
+    recalls = {"a": 7 / 13, "b": 3 / 17, "c": 18 / 19}
+    found = last_figures(kits, lambda name: {"recall": recalls[name], "count": 123_457})
+    assert found["recall"] == pytest.approx((0.5385 + 2 * 0.1765 + 3 * 0.9474) / 6, abs=1e-12)
+    assert found["count"] == 123_457
+
+
+def test_a_site_whose_predictions_are_nan_does_not_count_as_perfect(kits):
+    def evaluate(name):
+        error = torchmetrics.MeanSquaredError()
+        error.update(torch.tensor([math.nan if name == "a" else 2.0]), torch.zeros(1))
+        return {"mse": error}
+
+    assert last_figures(kits, evaluate)["mse"] == 4
 
 
 def test_start_up_says_which_metrics_can_only_be_averaged(kits):

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedwarden.client import Task
+from fedwarden.client.protocol.store import ClientStore, local_name
 from fedwarden.client.tools.export import export
 from fedwarden.client.training import frozen
 from fedwarden.common.errors import SetupError, StorageError
@@ -57,6 +58,16 @@ def test_local_tensors_never_leave_and_follow_the_model_through_restarts_and_rol
         assert (len(own), round(own[0].item() - SECRET)) == (ord(name) - 95, lived)
     shared = [blob for key, blob in federation.stores["b"].blobs.items() if key.startswith("model")]
     assert not any(torch.tensor(SECRET).numpy().tobytes() in data for data in sent + shared)
+
+
+def test_a_site_that_misses_the_round_after_a_rollback_does_not_get_the_lost_tensors_back(kits):
+    made = kits("abc", run={"rounds": 4})
+    federation = Federation(made, torch_learners(made, personal))
+    federation.run()
+    blobs = {**federation.stores["a"].blobs, local_name(3): b"rolled back"}
+    del blobs[local_name(4)]
+    model = ClientStore(blobs, federation.history).model(federation.history.model.digest)
+    assert model.local == blobs[local_name(2)]
 
 
 def test_a_site_that_keeps_a_tensor_local_never_sends_it_because_the_others_do(kits):

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -71,13 +72,15 @@ class TorchLearner:
         """What start-up has found out, in lines for a log."""
         layout, inferred = self.adapter.layout, self._prepared.inferred_loss
         left = [f"{len(s)} {kind}" for kind in ("frozen", "local") if (s := layout.of_kind(kind))]
+        local = [slot.names[0] for slot in layout.of_kind("local")]
         loop = "its own loop" if self.task.train else "the default loop, and its own loss"
         checks = wording.checks(self._charter, unauditable=bool(self._unauditable))
         return [
             f"the task has {self.samples:,} examples, and trains with "
             + (f"the default loop; the inferred loss is {inferred}" if inferred else loop)
             + f"; {layout.tensors[-1][1].stop:,} values travel"
-            + (f", and {' and '.join(left)} tensors do not" if left else ""),
+            + (f", and {' and '.join(left)} tensors do not" if left else "")
+            + (f" (local: {shorten(', '.join(local), 400)})" if local else ""),
             f"{checks} ({self._unauditable})" if self._unauditable else checks,
         ]
 
@@ -85,7 +88,8 @@ class TorchLearner:
         defence = charter.defence
         if defence.audits and not (self.context or self._unauditable):
             try:
-                self.context = AuditContext(self._prepared)
+                with users_code("trying the audit"):
+                    self.context = AuditContext(self._prepared)
             except SetupError as error:
                 self._unauditable = str(error)
         if charter.screening.rule == "custom" and not self.rule:

@@ -45,6 +45,11 @@ class Whole(Net):
         return self.body(torch.cat([inputs["scan"], inputs["labs"]], 1))
 
 
+class Optional(Net):
+    def forward(self, x, labs=None):
+        return self.body(torch.cat([x, torch.zeros_like(x) if labs is None else labs], 1))
+
+
 class OwnLoss(Net):
     def forward(self, features, labels=None):
         logits = self.body(features)
@@ -82,6 +87,31 @@ CASES = {
     "one logit": (Net(linear(1)), rows(X, YES.float()[:, None]), binary),
     "a flat logit": (Net(linear(1), lambda z: z[:, 0]), rows(X, YES.bool()), binary),
     "a probability": (Net(linear(1), lambda z: z.sigmoid().squeeze(1)), rows(X, YES), binary),
+    "joined probabilities": (
+        Net(linear(3), lambda z: torch.stack([part.sigmoid() for part in z.T]).T.clamp(0, 1)),
+        rows(X, SEVERAL),
+        lambda body: bce(body(X), SEVERAL),
+    ),
+    "one column of a softmax": (
+        Net(linear(2), lambda z: z.softmax(1)[:, 1]),
+        rows(X, YES),
+        lambda body: f.cross_entropy(body(X), YES),
+    ),
+    "a gated logit": (
+        Net(linear(2), lambda z: z[:, 0].sigmoid() * z[:, 1].abs() / 99),
+        rows(X, YES),
+        lambda body: bce(body(X)[:, 0].sigmoid() * body(X)[:, 1].abs() / 99, YES.float()),
+    ),
+    "a mask with a void": (
+        Net(nn.Conv2d(2, 1, 1)),
+        rows(IMAGES, VOID.masked_fill(VOID == 2, 0).byte()),
+        lambda body: bce(body(IMAGES)[:, 0][VOID < 255], (VOID == 1)[VOID < 255].float()),
+    ),
+    "an optional input": (
+        Optional(linear(3)),
+        dicts(image=X[:, :2], labs=X[:, 2:], label=LABELS),
+        labelled,
+    ),
     "multi-label": (Net(linear(3)), rows(X, SEVERAL), lambda body: bce(body(X), SEVERAL)),
     "regression": (
         Net(linear(1)),
@@ -144,6 +174,9 @@ def test_one_step_and_the_reported_loss_are_those_of_the_loss_written_by_hand(ca
         (linear(1), rows(X, AMOUNTS, AMOUNTS), "give the Task a loss"),
         (linear(2), rows(X, LABELS), "has the label 2, but the model has 0 to 1"),
         (linear(1), rows(X, YES + 1), "are 1 and 2; make them 0 and 1"),
+        (linear(1), rows(X, YES + 1.0), "are 1 and 2; make them 0 and 1"),
+        (linear(1), rows(X, 2 * YES - 1), "are -1 and 1; make them 0 and 1"),
+        (linear(1), rows(X, LABELS - 1.0), "are -1, 0 and 1; make them 0 and 1"),
         (nn.Conv2d(2, 1, 1), rows(IMAGES, 255.0 * (PIXELS == 1)), "divide them by 255"),
         (nn.Linear(5, 3), rows(X, LABELS), r"on a batch of the form \(float32\[2, 4\], int64"),
     ],

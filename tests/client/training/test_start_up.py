@@ -30,13 +30,45 @@ def start(kits, make_task):
 
 
 def test_every_problem_is_listed_at_once(kits):
-    holdout = TensorDataset(torch.ones(9, 5), torch.ones(9))
     faulty = {"train": lambda *_: sys.exit(0), "evaluate": lambda _: 0.9}
-    with pytest.raises(SetupError, match="the task has 3 problems") as caught:
-        start(kits, lambda: Task(nn.Linear(4, 3), DATA, holdout, **faulty))
+    with pytest.raises(SetupError, match="the task has 2 problems") as caught:
+        start(kits, lambda: Task(nn.Linear(4, 3), DATA, **faulty))
     problems = str(caught.value).splitlines()[1:]
-    for problem, text in zip(problems, ["SystemExit", "the holdout", "by name"], strict=True):
+    for problem, text in zip(problems, ["SystemExit", "by name"], strict=True):
         assert text in problem
+
+
+@pytest.mark.parametrize("size", [9, 300])
+def test_a_holdout_that_the_model_cannot_take_is_left_to_the_tasks_own_evaluation(kits, size):
+    holdout = TensorDataset(torch.ones(size, 5), torch.ones(size))
+    task = Task(nn.Linear(4, 3), DATA, holdout, evaluate=lambda _: {"dice": 1})
+    learner = TorchLearner(lambda _: task, kit := kits("abc")["a"], DEVICE, rehearse=True)
+    assert learner.notes[0].startswith("only the task's evaluate uses the holdout")
+    measured = learner.measure(learner.adapter.snapshot())
+    assert (measured["loss"].training_data, measured["dice"].training_data) == (True, False)
+    with pytest.raises(SetupError, match="failed: RuntimeError"):
+        TorchLearner(lambda _: Task(nn.Linear(4, 3), DATA, holdout), kit, DEVICE, rehearse=True)
+
+
+def test_a_tensor_that_the_model_is_not_given_is_named(kits):
+    data = [{"image": x, "age": x[0], "label": y} for x, y in DATA]
+    (note,) = start(kits, lambda: Task(nn.Linear(4, 3), data)).notes
+    assert note.startswith("the model is not given the batch's age.")
+
+
+def test_a_loss_that_closes_over_the_model_leaves_no_trace_in_it(kits):
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+    start(kits, lambda: Task(model, DATA, loss=lambda _, batch: model(batch[0]).square().mean()))
+    assert (model[1].num_batches_tracked, model[0].weight.grad) == (0, None)
+
+
+def test_a_collate_that_fails_on_one_example_costs_only_the_audit(kits):
+    def collate(items):
+        inputs, labels = map(torch.stack, zip(*items, strict=True))
+        return inputs, labels.squeeze()
+
+    _, checks = start(kits, lambda: Task(nn.Linear(4, 3), DATA, collate=collate)).summary()
+    assert "nobody has looked for a backdoor" in checks
 
 
 def resizing(model, _):
@@ -136,15 +168,25 @@ def test_training_that_changes_nothing_says_so_and_exports_nothing(kits, caplog,
         export(save(federation, "a"), tmp_path / "model")
 
 
-def test_a_site_whose_data_suggests_another_loss_than_the_others_does_not_train_with_it(kits):
-    def make_task(name):
-        return Task(
-            nn.Linear(4, 3),
-            TensorDataset(X, torch.eye(3)[DATA.tensors[1]] if name == "c" else X[:, :3] > 0),
-        )
+def test_an_optimiser_on_another_model_is_noticed_although_batch_norm_moves(kits, caplog):
+    def make_task(_):
+        model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+        return Task(model, DATA, train=lambda model, _: model(X.to(DEVICE)))
 
-    with pytest.raises(SetupError, match="is cross-entropy, but the others train with binary"):
-        run_task(kits("abc"), make_task)
+    run_task(kits("abc", run={"rounds": 1}), make_task)
+    assert "round 1: training changed no parameter at any site" in caplog.text
+    assert caplog.text.count("A loop must optimise the model") == 3
+
+
+@pytest.mark.parametrize("sites", ["abc", "abcd"])
+def test_a_site_whose_data_suggests_another_loss_than_the_others_does_not_train_with_it(
+    kits, sites
+):
+    def make_task(name):
+        return Task(nn.Linear(4, 1), AMOUNTS if name in "cd" else TensorDataset(X, X[:, 0] > 0))
+
+    with pytest.raises(SetupError, match="is mean squared error, but the others train with binary"):
+        run_task(kits(sites), make_task)
 
 
 class Joined(nn.Linear):

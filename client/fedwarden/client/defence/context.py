@@ -9,7 +9,6 @@ from fedwarden.client.defence.trigger_check import TriggerCheck
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.training.classification import Classification
 from fedwarden.client.training.preparation import PreparedTask
-from fedwarden.client.training.user_code import users_code
 from fedwarden.client.training.wrappers import plainly
 from fedwarden.common.errors import UnknownTaskError
 
@@ -43,7 +42,7 @@ class AuditContext:
         for batch in singles:  # A task's `collate` may pad a whole batch to one length.
             kind.pair(batch)
         drawn = sample.draw(prepared.sources, kind, prepared.device)
-        with self.adapter.state.restored(), plainly(task.model), users_code("trying the audit"):
+        with self.adapter.state.restored(), plainly(task.model):
             self.classifier = Classifier(kind, drawn, source.batch_size, task.input_range)
         self._enough = len(drawn) >= MIN_SAMPLE
         self.fitting, self.judging = sample.halves(drawn) if self._enough else (drawn, drawn)

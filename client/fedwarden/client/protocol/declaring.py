@@ -14,6 +14,7 @@ from fedwarden.client.protocol.inbox import AbandonedError, Script, StepInbox
 from fedwarden.client.protocol.interfaces import TrainingError
 from fedwarden.client.protocol.store import local_name, secret_name, seed_name, update_name
 from fedwarden.common.errors import SetupError
+from fedwarden.common.ledger.bounds import PARAMETERS
 from fedwarden.common.ledger.cohort import nonce_hash
 from fedwarden.common.ledger.steps import Step
 from fedwarden.common.protocol.effects import Effects, Log, Write
@@ -21,6 +22,8 @@ from fedwarden.common.secure_sum import declared, quantisation
 from fedwarden.common.secure_sum.masks import KEY_BYTES, mask_key
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
+
+UNCHANGED = "training changed no parameter. A loop must optimise the model that it is given."
 
 
 def train(inbox: StepInbox) -> Script[None]:
@@ -78,11 +81,8 @@ def _update(inbox: StepInbox, model: Checkpoint) -> Script[NDArray[np.float32] |
     if history.step is Step.ROUND:
         if local := learner.local_state():
             yield Write(local_name(history.round + 1), local)
-        if not update.any():
-            yield Log(
-                "training changed nothing. A loop must change the model that it is given.",
-                logging.WARNING,
-            )
+        if not fixed_point.norms(update, model.layout)[PARAMETERS]:
+            yield Log(UNCHANGED, logging.WARNING)
     # Stored before it is declared: under the same masks, another update would lie open.
     yield Write(name, update.tobytes())
     return update

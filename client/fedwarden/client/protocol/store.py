@@ -146,9 +146,14 @@ class ClientStore:
                 yield Delete(name)
 
     def _local(self, round_number: int) -> str | None:
-        """The name of the newest local tensors that are stored, up to those of a round."""
-        rounds = (int(name.partition("-")[2]) for name in self.blobs if name.startswith("local-"))
-        newest = max((number for number in rounds if number <= round_number), default=None)
+        """The name of the newest local tensors that are stored, up to those of a round.
+
+        An earlier round that was rolled back does not count.
+        """
+        lineage = self._history.lineage
+        kept = {0, round_number, *lineage.cohorts, *(model.round for model in lineage.models)}
+        rounds = (number for number in kept if number <= round_number)
+        newest = max((n for n in rounds if local_name(n) in self.blobs), default=None)
         return None if newest is None else local_name(newest)
 
     @property

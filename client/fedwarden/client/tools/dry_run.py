@@ -7,12 +7,15 @@ import numpy as np
 import torch
 
 from fedwarden.client.learner import TorchLearner
+from fedwarden.client.model import fixed_point
+from fedwarden.client.protocol.declaring import UNCHANGED
 from fedwarden.client.protocol.interfaces import TrainingError
 from fedwarden.client.protocol.store import ClientStore, model_name
 from fedwarden.client.tools.doctor import Check
 from fedwarden.client.training.devices import pick_device
 from fedwarden.client.training.loading import MakeTask
 from fedwarden.common.errors import SetupError
+from fedwarden.common.ledger.bounds import PARAMETERS
 from fedwarden.common.membership.kit import Kit
 from fedwarden.common.storage.blobs import BlobStore
 
@@ -54,8 +57,8 @@ def task(kit: Kit, make_task: MakeTask, device_name: str, agreed_layout: bytes) 
         raise SetupError(str(error)) from None
     if not np.isfinite(update).all():
         raise SetupError("training gave NaN. Look for one in the data, or lower the learning rate.")
-    if not update.any():
-        raise SetupError("training changed nothing. A loop must change the model that it is given.")
+    if not fixed_point.norms(update, model.layout)[PARAMETERS]:
+        raise SetupError(UNCHANGED)
     (about, checks), seconds = learner.summary(), time.monotonic() - started
     return [
         Check("task", "ok", f"{about}; one round's training took {seconds:.1f} s"),

@@ -46,7 +46,10 @@ def export(
         for slot in checkpoint.layout.of_kind("frozen"):
             state |= dict.fromkeys(slot.names, stored[slot.names[0]])
     elif checkpoint.frozen and (adapter := frozen.read_adapter(kit.state, checkpoint.frozen)):
-        state = {key: state[name] for key, name in adapter["names"].items() if name in state}
+        # peft also loads what trained outside the adapter, such as a norm, under its own name.
+        keys = {name: key for key, name in adapter["names"].items()}
+        fixed = {name for slot in checkpoint.layout.of_kind("fixed") for name in slot.names}
+        state = {keys.get(n, n): value for n, value in state.items() if n in keys or n not in fixed}
         if path.name == ADAPTER:
             write_private(path.with_name(ADAPTER_CONFIG), adapter["config"].encode())
     metadata = {

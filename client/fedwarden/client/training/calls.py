@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fedwarden.client.training import batches
 from fedwarden.client.training.wrappers import unwrapped
 
 Key = int | str
@@ -44,6 +45,15 @@ def candidates(model: nn.Module, batch: Any) -> Iterator[Call]:
         yield Call(lambda batch: ((batch,), {}), ())
 
 
+def unused(call: Call, batch: Any, target: Key | None) -> tuple[str, ...]:
+    """The tensors of a dict batch that the model is not given, apart from the target."""
+    given = {id(tensor) for tensor in batches.tensors(call.arguments(batch))}
+    items = batch.items() if isinstance(batch, Mapping) else ()
+    return tuple(
+        str(k) for k, v in items if torch.is_tensor(v) and id(v) not in given and k != target
+    )
+
+
 def _keywords(batch: Mapping[str, Any], parameters: Mapping[str, Any]) -> Iterator[list[str]]:
     """The sets of keys that the model may take by name."""
     named = [key for key in batch if key in parameters]
@@ -73,7 +83,11 @@ def _for_dict(batch: Mapping[str, Any], parameters: Mapping[str, Any]) -> Iterat
         yield Call(named(keys), targets(keys))
     likely = [by_name[name] for name in INPUT_NAMES if name in by_name]
     if main := likely or (others if len(others) <= (1 if target else 2) else []):
-        yield Call(lambda batch: ((batch[main[0]],), {}), targets(main[:1]))
+        more = [key for key in list(parameters)[1:] if key in rest and key != main[0]]
+        yield Call(
+            lambda batch: ((batch[main[0]],), {key: batch[key] for key in more}),
+            targets([main[0], *more]),
+        )
     yield Call(lambda batch: (({key: batch[key] for key in rest},), {}), targets(others))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from fedwarden.client.model.quality import Quality
 from fedwarden.client.training import batches, calls, objectives
 from fedwarden.client.training.logits import Logits, are_probabilities
 from fedwarden.client.training.objectives import Objective, YesOrNo
-from fedwarden.client.training.outputs import Outputs, ends_in_sigmoid
+from fedwarden.client.training.outputs import Outputs, is_squashed
 from fedwarden.client.training.user_code import USERS_FAILURES, describe_failure
 from fedwarden.common.errors import SetupError, UnknownTaskError
 
@@ -27,8 +27,9 @@ class Kind:
     Attributes:
         target: Its place in a batch.
         objective: None if only the model's own loss is known.
-        sigmoid: The values of the model's `training` flag at which it ends in a sigmoid.
-        softmax: Whether it ends in one in evaluation.
+        sigmoid: The values of the model's `training` flag at which it gives probabilities.
+        softmax: Whether those add up to one in evaluation.
+        unused: The tensors of a dict batch that are neither an input nor the target.
     """
 
     call: calls.Call
@@ -37,6 +38,7 @@ class Kind:
     own_loss: bool
     sigmoid: frozenset[bool]
     softmax: bool = False
+    unused: tuple[str, ...] = ()
 
     @property
     def loss_name(self) -> str:
@@ -118,7 +120,8 @@ def recognise(model: nn.Module, probe: Any, sample: Sequence[Any]) -> Kind:
         except USERS_FAILURES as error:
             failures.append(error)
             continue
-        return _kind(raw, outputs, probe, sample)
+        kind = _kind(raw, outputs, probe, sample)
+        return replace(kind, unused=calls.unused(call, probe, kind.target))
     # A call with the wrong arguments says less about the model than one that got into it.
     failure = next((error for error in failures if not isinstance(error, TypeError)), failures[0])
     raise UnknownTaskError(
@@ -129,12 +132,13 @@ def recognise(model: nn.Module, probe: Any, sample: Sequence[Any]) -> Kind:
 
 def _kind(raw: Predictor, outputs: Outputs, probe: Any, sample: Sequence[Any]) -> Kind:
     call, main, own_loss = raw.kind.call, outputs.main, outputs.loss is not None
-    modes = dict.fromkeys((False, True), main is not None and ends_in_sigmoid(main))
+    modes = dict.fromkeys((False, True), main is not None and is_squashed(main))
     with suppress(Exception):  # BatchNorm cannot train on one example.
         raw.model.train()
         trained = raw.run(probe).main
-        modes[True] = trained is not None and ends_in_sigmoid(trained)
+        modes[True] = trained is not None and is_squashed(trained)
     sigmoid = frozenset(mode for mode in modes if modes[mode])
+    apart = bool(sigmoid) and main is not None and not are_probabilities(main, 1)
     fits, misfits = dict[calls.Key, Objective](), list[SetupError]()
     for key in call.targets if main is not None and main.is_floating_point() else ():
         assert main is not None
@@ -144,7 +148,7 @@ def _kind(raw: Predictor, outputs: Outputs, probe: Any, sample: Sequence[Any]) -
         targets = torch.cat([probe[key].cpu(), *alike])
         for objective in objectives.OBJECTIVES:
             try:
-                fits[key] = objective(main.detach(), targets, bool(sigmoid))
+                fits[key] = objective(main.detach(), targets, apart)
             except UnknownTaskError:
                 continue
             except SetupError as error:

@@ -1,6 +1,7 @@
 """A model's loss and accuracy on this site's data."""
 
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any
 
 import torch
@@ -35,9 +36,8 @@ class Evaluator:
     ) -> None:
         self._adapter, self._device, self._score = adapter, device, score
         self._sample, self._holdout, self._has_accuracy = sample, holdout, has_accuracy
-        self._recent: dict[
-            tuple[bytes, bytes], Quality
-        ] = {}  # A round's model is the next's baseline.
+        # A round's model is the next's baseline.
+        self._recent: dict[tuple[bytes, bytes], Quality] = {}
 
     def on_sample(self, model: Checkpoint) -> Quality:
         key = model.digest, model.local
@@ -53,6 +53,11 @@ class Evaluator:
             return self.on_sample(model)
         self._adapter.load(model)
         return self._total(self._holdout.in_order(self._holdout.batch_size), "the holdout")
+
+    def try_holdout(self) -> None:
+        """Score its first batch, with the module as it is."""
+        if self._score and self._holdout:
+            self._total(islice(self._holdout.in_order(self._holdout.batch_size), 1), "the holdout")
 
     def measure(self, model: Checkpoint) -> dict[str, Measurement]:
         """This site's share in the pooled accuracy and loss."""

@@ -147,14 +147,21 @@ class YesOrNo(_Elementwise):
 
     def __init__(self, output: torch.Tensor, target: torch.Tensor, sigmoid: bool) -> None:
         super().__init__(output, target)
-        values = set(target[self._known(target)].unique().tolist())
+        several = bool(_squeezed(output))
+        values = set(target[target.isfinite() & (target.float() != UNLABELLED)].unique().tolist())
         if values == {0, VOID_PIXEL}:
             raise SetupError(_UNSCALED_MASKS)
-        if len(values) == 2 and values != {0, 1} and not target.is_floating_point():
-            raise SetupError(f"the targets are {min(values)} and {max(values)}; make them 0 and 1")
-        if not values <= {0, 1} or (target.float()[target != UNLABELLED] < 0).any():
+        if several and 1 in values:
+            values.discard(VOID_PIXEL)
+        if not values <= {0, 1}:
+            whole = all(value == int(value) for value in values)
+            if whole and (len(values) == 2 or values == {-1, 0, 1}):  # Codes, and not amounts.
+                *lower, highest = map(int, sorted(values))
+                raise SetupError(
+                    f"the targets are {', '.join(map(str, lower))} and {highest}; make them 0 and "
+                    f"1, and any that is unknown {UNLABELLED}"
+                )
             raise UnknownTaskError
-        several = bool(_squeezed(output))
         self.labels = None if several else 2
         self.name = "binary cross-entropy" + (" for each label or pixel" if several else "")
 
@@ -162,7 +169,7 @@ class YesOrNo(_Elementwise):
         return target.float().nan_to_num(UNLABELLED).long()
 
     def _known(self, target: torch.Tensor) -> torch.Tensor:
-        return target.float() >= 0
+        return (target.float() >= 0) & (target.float() != VOID_PIXEL)
 
     def _losses(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         return nn.functional.binary_cross_entropy_with_logits(output, target, reduction="none")

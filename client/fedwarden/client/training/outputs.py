@@ -9,8 +9,7 @@ import torch
 from fedwarden.client.training import batches
 
 MAIN_NAMES = "logits", "out", "output", "prediction", "pred"
-# Operations that pass a sigmoid's values on unchanged.
-_RESHAPING = "Squeeze", "Unsqueeze", "View", "UnsafeView", "Reshape", "ToCopy", "Clone", "Select"
+_SQUASHING = "Sigmoid", "Hardsigmoid", "Softmax"
 
 
 @dataclass(frozen=True)
@@ -49,9 +48,20 @@ def _like(main: torch.Tensor | None, others: list[Any]) -> tuple[torch.Tensor, .
     return () if main is None else tuple(other for other in others if other.shape == main.shape)
 
 
-def ends_in_sigmoid(output: torch.Tensor) -> bool:
-    """Whether a sigmoid gave this output, which must have been computed with gradients."""
-    node = output.grad_fn
-    while node and node.name().startswith(_RESHAPING):
-        node = node.next_functions[0][0]
-    return bool(node and node.name().startswith("Sigmoid"))
+def is_squashed(output: torch.Tensor) -> bool:
+    """Whether this output, which must have been computed with gradients, holds probabilities.
+
+    It does if it lies between 0 and 1, and no parameter reaches it but through a sigmoid or a
+    softmax. Slicing, pooling, joining or resizing may follow those.
+    """
+    if not output.grad_fn or ((output < 0) | (output > 1 + 1e-3)).any():
+        return False
+    waiting, seen = [output.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) in seen or node.name().startswith(_SQUASHING):
+            continue
+        if not node.next_functions:
+            return False
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions if earlier]
+    return True

@@ -1,6 +1,8 @@
 """What a task's `evaluate` returns, as shares that the federation can add up under masks."""
 
 import copy
+import logging
+import math
 import re
 import sys
 import warnings
@@ -16,6 +18,8 @@ from fedwarden.client.training.user_code import users_code
 from fedwarden.common.errors import SetupError
 from fedwarden.common.ledger import metrics
 
+log = logging.getLogger("fedwarden")
+DIGITS = 4
 _LOWER = re.compile(r"loss|error|perplexity|(?<![a-z])(r?mse|mae)(?![a-z])", re.IGNORECASE)
 _HIGHER = re.compile(r"acc|auc|auroc|dice|f1|iou|recall|precision|sensitiv|specific", re.IGNORECASE)
 
@@ -78,8 +82,12 @@ class OwnMetrics:
         higher = False if _LOWER.search(name) else True if _HIGHER.search(name) else None
         if _is_metric(result):
             higher = higher if result.higher_is_better is None else result.higher_is_better
-            words = [word for state in _states(result).values() for word in _encoded(state)]
+            states = _states(result).values()
+            words = [word for state in states for word in _encoded(state)]
             if 0 < len(words) <= room:
+                if not all(state.isfinite().all() for state in states):
+                    log.warning("%s is NaN or infinite here, so this site is left out of it", name)
+                    words = [0] * len(words)
                 self._templates[name] = copy.deepcopy(result).cpu()
                 own = {}
                 with suppress(Exception):  # One site may have too little data for it alone.
@@ -89,10 +97,19 @@ class OwnMetrics:
             result = _computed(result)
         return {
             key: Measurement(
-                metrics.weighted(value, self._weight), {key: value}, higher_is_better=higher
+                metrics.weighted(_rounded(value), self._weight),
+                {key: value},
+                higher_is_better=higher,
             )
             for key, value in _figures(name, result).items()
         }
+
+
+def _rounded(value: float) -> float:
+    """To `DIGITS`. An exact sum of fractions such as 7/13 could be split into its terms."""
+    if not value or not math.isfinite(value):
+        return value
+    return round(value, max(0, DIGITS - 1 - math.floor(math.log10(abs(value)))))
 
 
 def _words(found: Mapping[str, Measurement]) -> int:

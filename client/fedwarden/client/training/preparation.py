@@ -1,7 +1,7 @@
 """What a client works out about a task at start-up: its kind, its layers and its metrics."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -46,9 +46,10 @@ class PreparedTask:
     predictor: Predictor | None
     problem: SetupError | None
     evaluator: Evaluator
-    own_metrics: OwnMetrics | None
     data: Source
     sources: list[Source]
+    own_metrics: OwnMetrics | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def inferred_loss(self) -> str:
@@ -73,6 +74,29 @@ def prepare(task: Task, device: torch.device) -> PreparedTask:
     """Move a task's model to `device`, and try a copy of it on some of the data."""
     data = Source(task.data, task.collate)
     holdout = None if task.holdout is None else Source(task.holdout, task.collate, "holdout")
+    prepared = _prepare(task, device, data, holdout)
+    # A model that trains on patches may need the task's own sliding window for a whole volume.
+    if task.evaluate and holdout and (why := prepared.problem or _fails(prepared)):
+        without = _prepare(task, device, data, None)
+        if not (prepared.problem and without.problem):
+            note = f"only the task's evaluate uses the holdout, since {why}"
+            prepared = replace(without, notes=(note,))
+    own = task.evaluate and OwnMetrics(task.model, task.evaluate, (holdout or data).size)
+    return replace(prepared, own_metrics=own)
+
+
+def _fails(prepared: PreparedTask) -> SetupError | None:
+    try:
+        with prepared.adapter.state.restored(), plainly(prepared.task.model):
+            prepared.evaluator.try_holdout()
+    except SetupError as error:
+        return error
+    return None
+
+
+def _prepare(
+    task: Task, device: torch.device, data: Source, holdout: Source | None
+) -> PreparedTask:
     sources = [data]
     if holdout:
         sources.insert(0 if holdout.size >= SAMPLE_SIZE else 1, holdout)
@@ -88,7 +112,12 @@ def prepare(task: Task, device: torch.device) -> PreparedTask:
         with seeded(device, "probe"), plainly(model):
             _materialise(task, probe)
             copy = model if (scratch := scratch_copy(model)) is None else scratch
-            with State(copy).restored(), plainly(copy), layers.call_order(copy) as called:
+            with (
+                State(model).restored(),  # The task's loss may close over it.
+                State(copy).restored(),
+                plainly(copy),
+                layers.call_order(copy) as called,
+            ):
                 scores = _gives_a_loss(task, copy, probe)
                 kind = kinds.recognise(copy, probe, [part.batch for part in chain(*sample)])
         predictor = Predictor(model, kind)
@@ -99,8 +128,7 @@ def prepare(task: Task, device: torch.device) -> PreparedTask:
     adapter, score = ModelAdapter(model, layout), _score(task, predictor, own_loss=scores)
     has_accuracy = bool(objective and objective.has_accuracy)
     evaluator = Evaluator(adapter, device, score, sample, holdout, has_accuracy=has_accuracy)
-    own = task.evaluate and OwnMetrics(model, task.evaluate, (holdout or data).size)
-    return PreparedTask(task, device, adapter, predictor, problem, evaluator, own, data, sources)
+    return PreparedTask(task, device, adapter, predictor, problem, evaluator, data, sources)
 
 
 def _materialise(task: Task, probe: Any) -> None:

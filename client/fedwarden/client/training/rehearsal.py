@@ -15,7 +15,7 @@ from fedwarden.client.training import loading
 from fedwarden.client.training.adapter import state_dict
 from fedwarden.client.training.loop import fit
 from fedwarden.client.training.preparation import PreparedTask, prepare
-from fedwarden.client.training.state import scratch_copy, storable
+from fedwarden.client.training.state import State, scratch_copy, storable
 from fedwarden.client.training.task import Task
 from fedwarden.client.training.user_code import users_code
 from fedwarden.common.config.charter import Charter
@@ -38,17 +38,20 @@ def rehearsed(
     task = build()
     # A loop may hold an optimiser or a schedule, so only building it again gives a true copy.
     model = None if task.train else scratch_copy(task.model)
-    notes = _rehearse(
-        prepare(task if model is None else replace(task, model=model), device), charter
-    )
     if model is None:
+        notes = _rehearse(prepare(task, device), charter)
         del task
-        task = build()
+        return build(), notes
+    with users_code(f"moving the model to {device}"):
+        original = task.model.to(device)
+    with State(original).restored():  # The task's functions may close over it.
+        notes = _rehearse(prepare(replace(task, model=model), device), charter)
+    original.zero_grad()
     return task, notes
 
 
 def _rehearse(prepared: PreparedTask, charter: Charter) -> list[str]:
-    adapter, problems, notes = prepared.adapter, list[str](), list[str]()
+    adapter, problems, notes = prepared.adapter, list[str](), list(prepared.notes)
     start, room = adapter.snapshot(), max_metric_words(len(charter.members))
     trials: list[Callable[[], object]] = [
         lambda: _train(prepared, start, charter),
@@ -69,6 +72,11 @@ def _rehearse(prepared: PreparedTask, charter: Charter) -> list[str]:
         raise SetupError("\n- ".join([f"the task has {len(problems)} problems:", *problems]))
     if problems:
         raise SetupError(problems[0])
+    if prepared.inferred_loss and prepared.predictor and (unused := prepared.predictor.kind.unused):
+        notes.append(
+            f"the model is not given the batch's {', '.join(unused)}. To pass one, give forward a "
+            "parameter of that name, or the Task a loss(model, batch)."
+        )
     for name, why in prepared.own_metrics.averaged.items() if prepared.own_metrics else ():
         notes.append(
             f"the states of {name} {why}, so its pooled figure is a mean of the sites'. For a "

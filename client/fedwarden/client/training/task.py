@@ -26,7 +26,7 @@ class Task:
             inferred from the model's outputs and the data's targets.
         collate: Makes a batch from a list of items.
         evaluate: `evaluate(model)` returns numbers or torchmetrics metrics, by name.
-        local: Patterns, as in "*.bn*" or "head", for the tensors that stay at this site.
+        local: Patterns, as in "*bn*" or "head", for the tensors that stay at this site.
         head: The name of the module that gives the logits, if it is not found by itself.
         layers: Module names from input to output, if the order of calls is not the one to splice.
         input_range: The lowest and highest input value, if the data does not show them.

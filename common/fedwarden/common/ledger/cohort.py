@@ -103,6 +103,11 @@ class Cohort:
         """Whether every member declares that its training changed nothing."""
         return not any(any(declaration.norms) for declaration in self.declarations.values())
 
+    @property
+    def trained(self) -> bool:
+        """Whether any changed a parameter. BatchNorm's buffers move without an optimiser."""
+        return any(map(self.declared, self.declarations))
+
     def stride(self, member: str) -> float:
         """How many times the typical norm a member has declared."""
         return self.declared(member) / (self.typical[member] or math.inf)

@@ -139,7 +139,12 @@ def _start(history: History, evidence: Evidence) -> Outcome:
     if not (agreed := count.majority(model.SerializeToString() for model in models)):
         return {}, False
     start = pb.Start.FromString(agreed)
-    start.task.loss = count.majority(report.task.loss for report in reports) or ""
+    # With no majority the commonest prevails, so that sites never train on two inferred losses.
+    losses = sorted(report.task.loss for report in reports)
+    loss = count.majority(losses)
+    start.task.loss = (
+        max(losses, key=lambda x: (bool(x), losses.count(x))) if loss is None else loss
+    )
     start.task.unauditable = bool(count.majority(report.task.unauditable for report in reports))
     # Not settled: a client that is still loading its data is worth the wait.
     return {"start": start}, False

@@ -5,7 +5,7 @@ import logging
 from fedwarden.common.config.charter import Charter
 from fedwarden.common.ledger import tallies
 from fedwarden.common.ledger.history import MAX_OPENINGS, Halt, History
-from fedwarden.common.ledger.incidents import Failure, FailureCause
+from fedwarden.common.ledger.incidents import Failure, FailureCause, Incident
 from fedwarden.common.ledger.metrics import Pooled
 from fedwarden.common.ledger.retention import CertifiedModel
 from fedwarden.common.ledger.steps import Step
@@ -154,13 +154,19 @@ def describe(entry: pb.Entry, step: Step, history: History, pooled: Pooled) -> s
     incident = history.incidents[-1] if history.incidents else None
     if not incident or not incident.outcome or entry.height not in incident.entries:
         return _event(entry, step, history, pooled)
-    endings = {
-        "cleared": "a false alarm",
+    rolled_back = f" to round {history.model.round}" if incident.outcome == "rolled_back" else ""
+    return f"{_event(entry, step, history, pooled)}; {ending(incident)}{rolled_back}"
+
+
+def ending(incident: Incident) -> str:
+    """How an incident has ended."""
+    return {
+        "cleared": "a false alarm" if incident.audits else "kept, and no audit has looked at it",
         "inconclusive": "the model is kept, but not cleared",
         "repaired": "backdoor repaired",
-        "rolled_back": f"rolled back to round {history.model.round}",
-    }
-    return f"{_event(entry, step, history, pooled)}; {endings[incident.outcome]}"
+        "rolled_back": "rolled back",
+        None: "still open",
+    }[incident.outcome]
 
 
 def _event(entry: pb.Entry, step: Step, history: History, pooled: Pooled) -> str:
@@ -244,10 +250,11 @@ def log_lines(
         )
     ]
     if entry.HasField("start") and history.unauditable:
-        lines.append((checks(history.charter, unauditable=True), logging.INFO))
-    if entry.HasField("cohort") and cohort and cohort.still and step is Step.ROUND:
+        lines.append((checks(history.charter, unauditable=True), logging.WARNING))
+    if entry.HasField("cohort") and cohort and step is Step.ROUND and not cohort.trained:
+        what = "nothing" if cohort.still else "no parameter"
         lines.append(
-            (f"round {history.round + 1}: training changed nothing at any site", logging.WARNING)
+            (f"round {history.round + 1}: training changed {what} at any site", logging.WARNING)
         )
     if entry.HasField("start") or entry.HasField("amendment") or history.members.outsized:
         lines += [(warning, logging.WARNING) for warning in weight_warnings(history)]

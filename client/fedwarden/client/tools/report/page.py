@@ -12,7 +12,7 @@ from fedwarden.client.protocol.measuring import own_figures
 from fedwarden.client.protocol.store import ClientStore
 from fedwarden.client.tools.report import figures
 from fedwarden.common.errors import SetupError
-from fedwarden.common.ledger import summary, tallies
+from fedwarden.common.ledger import summary, tallies, wording
 from fedwarden.common.ledger.incidents import Incident
 from fedwarden.common.membership.kit import Kit
 from fedwarden.common.storage.blobs import BlobStore
@@ -57,6 +57,7 @@ def write(kit: Kit, path: Path, inputs: np.ndarray | None = None) -> None:
         lstrip_blocks=True,
     )
     page = templates.get_template("report.html").render(
+        ending=wording.ending,
         kit=kit,
         history=history,
         status=summary.status(history),
