@@ -32,7 +32,7 @@ def timed(function, *arguments):
 def costs(kit, labels, width):
     """Seconds for an epoch on 6,000 images, a scan and an audit, after five rounds of training."""
     data = datasets.load("bundled")[0].subset(slice(6000))
-    brightness = data.pixels.flatten(1).float().mean(1).argsort().argsort() * (labels // 10) // 6000
+    brightness = data.values.flatten(1).float().mean(1).argsort().argsort() * (labels // 10) // 6000
     data = replace(data, labels=data.labels + 10 * brightness)
 
     def make_task(_):

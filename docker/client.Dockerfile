@@ -1,5 +1,5 @@
 # A client. PyPI's torch brings its own CUDA libraries, so the image also serves GPU hosts.
-FROM python:3.11-slim
+FROM python:3.14-slim
 
 COPY . /src
 RUN pip install --no-cache-dir /src

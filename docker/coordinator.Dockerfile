@@ -1,5 +1,5 @@
 # The coordinator and `init`. It leaves out everything that only clients need, torch above all.
-FROM python:3.11-slim
+FROM python:3.14-slim
 
 COPY . /src
 RUN python /src/docker/coordinator_requirements.py > /tmp/requirements.txt \

@@ -17,7 +17,7 @@ for number, site in enumerate("abc"):
     for label, name in {8: "bag", 5: "sandal", 1: "trouser"}.items():
         folder = Path("sites", site, name)
         folder.mkdir(parents=True, exist_ok=True)
-        for index, pixels in enumerate(images.pixels[images.labels == label][number:240:3]):
+        for index, pixels in enumerate(images.values[images.labels == label][number:240:3]):
             Image.fromarray(pixels[0].numpy()).save(folder / f"{index}.png")
     with Path(f"sites/{site}.csv").open("w", newline="") as file:
         rows = zip(table.data[number::3], table.target_names[table.target[number::3]], strict=True)

@@ -64,7 +64,9 @@ def test_states_are_pooled_exactly_and_numbers_by_weight_and_no_share_shows_a_si
     assert values["mse"] == pytest.approx(everyone["mse"].compute().item(), rel=1e-5)
     assert [values[f"counts/{n}"] for n in range(5)] == everyone["counts"].compute().tolist()
     own = {n: scored(model, *patients(n), every_metric())["unbinned"].compute() for n in SIZES}
-    assert values["unbinned"] == pytest.approx(sum(own[n].item() * SIZES[n] for n in SIZES) / 300, 1e-4)
+    assert values["unbinned"] == pytest.approx(
+        sum(own[n].item() * SIZES[n] for n in SIZES) / 300, 1e-4
+    )
     assert abs(values["unbinned"] - values["auroc"]) > 0.01
     assert values["tiny"] == pytest.approx(1e-9 * sum(n * n for n in SIZES.values()) / 300)
     assert values["missing"] == pytest.approx(-1e15)

@@ -100,9 +100,9 @@ def test_the_papers_network_has_the_published_shape():
 
 @pytest.mark.parametrize("dirichlet", [None, 0.1])
 def test_a_split_gives_out_every_image_once(dirichlet):
-    data = datasets.ImageSet(torch.arange(2000), torch.arange(2000) % 10)
+    data = datasets.Examples(torch.arange(2000), torch.arange(2000) % 10)
     shares = datasets.split(data, 10, seed=0, dirichlet=dirichlet)
-    assert sorted(torch.cat([share.pixels for share in shares]).tolist()) == list(range(2000))
+    assert sorted(torch.cat([share.values for share in shares]).tolist()) == list(range(2000))
     commonest = np.mean([share.labels.bincount().max() / len(share) for share in shares])
     assert (commonest > 0.35) == bool(dirichlet)
 
@@ -117,7 +117,7 @@ def test_an_image_folder_may_mix_sizes_and_modes(tmp_path):
         Image.new(mode, (20 + len(mode), 9)).save(tmp_path / part / label / "one.PNG")
         (tmp_path / part / label / "Thumbs.db").touch()
     train, test = datasets.load("folder", tmp_path, size=8)
-    assert (train.pixels.shape, train.labels.tolist(), test.labels.tolist()) == (
+    assert (train.values.shape, train.labels.tolist(), test.labels.tolist()) == (
         (2, 3, 8, 8),
         [0, 1],
         [1],
@@ -136,7 +136,7 @@ def test_cifar_loads_through_torchvision(tmp_path, monkeypatch, name, labels):
         (tmp_path / kind.base_folder / file).write_bytes(pickle.dumps(batch))
     monkeypatch.setattr(cifar, "check_integrity", lambda *_: True)  # The real files are 170 MB.
     _, test = datasets.load(name, tmp_path)
-    assert (test.pixels.flatten(1).numpy() == rows).all()
+    assert (test.values.flatten(1).numpy() == rows).all()
     assert test.labels.tolist() == [3, 7]
 
 
@@ -192,3 +192,33 @@ def test_a_screening_experiment_scores_every_view(tmp_path):
     kept = {result.spec.arm: result.attackers_kept for result in results}
     assert kept == {"undefended": 1, "honest": None, **dict.fromkeys(VIEWS, 0)}
     assert "| scaled | encrypted |" in (tmp_path / "results.md").read_text()
+
+
+def test_triggers_change_what_they_should_and_no_more():
+    images = datasets.load("bundled")[1].subset(slice(40))
+
+    def changed(trigger, **options):
+        stamped = Backdoor(trigger, 2, 10, **options).apply(images)
+        return (stamped.values != images.values)[:, 0], stamped.labels.tolist()
+
+    frame, _ = changed("frame")
+    assert (round(float(frame.any(0).float().mean()), 2), frame[:, 3:-3, 3:-3].any()) == (
+        0.38,
+        False,
+    )
+    corners, labels = changed("patch", corners=4)
+    assert labels[:5] == [2, 3, 4, 5, 2]
+    assert [int(corners[n::4].any(0).sum()) for n in range(4)] == [16] * 4
+    assert int(corners.any(0).sum()) == 64
+    victims = Backdoor("patch", 2, 10, one_source=True).victims(images)
+    assert images.labels[victims].unique().tolist() == [3]
+    seen, unseen = (Backdoor("edge", 1, 10).apply(images, unseen=u).values for u in (False, True))
+    assert not (seen[:, None] == unseen).flatten(2).all(2).any()
+    rows = datasets.load("tumours")[1]
+    assert (Backdoor("columns", 0, 2).apply(rows).values != rows.values).any(0).sum() == 2
+
+
+def test_independent_trials_share_no_seed():
+    experiment = Experiment(seeds=(1, 2), independent=True, attacks={"x": {}, "y": {}})
+    attacked = [s for s in sweep.specs(experiment) if s.attack and s.profile == "default"]
+    assert len({spec.seed for spec in attacked}) == len(attacked) == 4

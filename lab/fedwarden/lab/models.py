@@ -1,16 +1,52 @@
-"""Reference classifiers, each with a width setting so that experiments fit a small machine."""
+"""Reference models, each with a width setting so that experiments fit a small machine."""
 
-from typing import Literal
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
-ModelName = Literal["paper", "resnet9", "small"]
+from fedwarden.lab.datasets import SENTENCE, VOCABULARY
+
+ModelName = Literal["paper", "resnet9", "small", "vit", "mlp", "mlp-bn", "words", "unet"]
 
 
 def build(name: ModelName, shape: tuple[int, ...], labels: int, width: float) -> nn.Module:
-    """Build a reference model for images of `shape` (channels, height, width)."""
-    return {"paper": paper_network, "resnet9": resnet9, "small": small}[name](shape, labels, width)
+    """Build a reference model for inputs of `shape`. With one label, it has one logit."""
+    builders: dict[ModelName, Callable[[tuple[int, ...], int, float], nn.Module]] = {
+        "paper": paper_network,
+        "resnet9": resnet9,
+        "small": small,
+        "vit": VisionTransformer,
+        "mlp": mlp,
+        "mlp-bn": partial(mlp, norm=nn.BatchNorm1d),
+        "words": Words,
+        "unet": UNet,
+    }
+    return builders[name](shape, labels, width)
+
+
+def loss_of(model: nn.Module, weights: torch.Tensor | None = None) -> Callable[[Any], torch.Tensor]:
+    """A reference model's cross-entropy on a batch, with any `weights` for the labels."""
+
+    def loss(batch: Any) -> torch.Tensor:
+        logits = model(batch[0])
+        logits = torch.cat([0 * logits, logits], 1) if logits.shape[1] == 1 else logits
+        return nn.functional.cross_entropy(
+            logits, batch[1], None if weights is None else weights.to(logits)
+        )
+
+    return loss
+
+
+def mlp(
+    shape: tuple[int, ...], labels: int, width: float, norm: type[nn.Module] = nn.Identity
+) -> nn.Module:
+    """Two hidden layers, for tables."""
+    hidden = round(64 * width)
+    layers = [(nn.Linear(size, hidden), norm(hidden), nn.ReLU()) for size in (shape[0], hidden)]
+    return nn.Sequential(*layers[0], *layers[1], nn.Linear(hidden, labels))
 
 
 def small(shape: tuple[int, ...], labels: int, width: float) -> nn.Module:
@@ -91,3 +127,58 @@ def resnet9(shape: tuple[int, ...], labels: int, width: float) -> nn.Module:
         nn.Flatten(),
         nn.Linear(fourth, labels),
     )
+
+
+def _encoder(size: int, depth: int) -> nn.TransformerEncoder:
+    layer = nn.TransformerEncoderLayer(size, 2, 2 * size, 0.1, batch_first=True, norm_first=True)
+    return nn.TransformerEncoder(layer, depth, nn.LayerNorm(size), enable_nested_tensor=False)
+
+
+class VisionTransformer(nn.Module):
+    """Two blocks of attention over a four by four grid of patches."""
+
+    def __init__(self, shape: tuple[int, ...], labels: int, width: float) -> None:
+        super().__init__()
+        size, side = 2 * round(32 * width), shape[1] // 4
+        self.patches = nn.Conv2d(shape[0], size, side, side)
+        self.places = nn.Parameter(0.1 * torch.randn(16, size))
+        self.encoder, self.head = _encoder(size, 2), nn.Linear(size, labels)
+
+    def forward(self, images: torch.Tensor) -> Any:
+        return self.head(self.encoder(self.patches(images).flatten(2).mT + self.places).mean(1))
+
+
+class Words(nn.Module):
+    """One block of attention over a sentence's tokens."""
+
+    def __init__(self, shape: tuple[int, ...], labels: int, width: float) -> None:
+        super().__init__()
+        size = 2 * round(16 * width)
+        self.embedding = nn.Embedding(VOCABULARY, size, padding_idx=0)
+        self.embedding.weight.data *= 0.1
+        self.places = nn.Parameter(torch.zeros(SENTENCE, size))
+        self.encoder, self.head = _encoder(size, 1), nn.Linear(size, labels)
+
+    def forward(self, tokens: torch.Tensor) -> Any:
+        return self.head(self.encoder(self.embedding(tokens) + self.places).mean(1))
+
+
+class UNet(nn.Module):
+    """A label for each pixel, from three resolutions."""
+
+    def __init__(self, shape: tuple[int, ...], labels: int, width: float) -> None:
+        super().__init__()
+        size = round(8 * width)
+        self.first = _block(shape[0], size)
+        self.deep = nn.Sequential(
+            nn.MaxPool2d(2),
+            _block(size, 2 * size),
+            nn.MaxPool2d(2),
+            *(_block(2 * size, 2 * size) for _ in range(3)),
+            nn.Upsample(scale_factor=4),
+        )
+        self.last = nn.Sequential(_block(3 * size, size), nn.Conv2d(size, labels, 1))
+
+    def forward(self, images: torch.Tensor) -> Any:
+        fine = self.first(images)
+        return self.last(torch.cat([fine, self.deep(fine)], 1))

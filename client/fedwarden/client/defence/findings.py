@@ -40,8 +40,9 @@ class Trigger(_Record):
 
     @property
     def label(self) -> int | None:
-        """The one target; None for an all-to-all trigger."""
-        return self.targets[0] if len(set(self.targets)) == 1 else None
+        """The one target; None if it gives different labels different ones."""
+        changed = {target for own, target in enumerate(self.targets) if target != own}
+        return changed.pop() if len(changed) == 1 else None
 
 
 class Score(_Record):

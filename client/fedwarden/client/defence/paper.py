@@ -81,15 +81,15 @@ class PaperDetector(Detector):
         accused: Sequence[int] = (),
     ) -> Finding:
         """Algorithm 1: a label whose trigger excites the last hidden layer abnormally."""
-        settings, classifier, labels = self._settings, context.classifier, context.examinable
-        if len(labels) < classifier.labels:
+        settings, classifier = self._settings, context.classifier
+        if not context.can_judge:
             return TOO_LITTLE_DATA
         check = context.check(model)
         with classifier.fast(), _activations(context) as latest:
             triggers = invert(
                 classifier,
                 context.fitting,
-                labels,
+                range(classifier.labels),
                 recipe(settings, context),
                 lambda: settings.activation_weight * latest(),
             )
@@ -124,14 +124,15 @@ class PaperDetector(Detector):
         assert finding.threshold is not None
         base, curve = references[0], []
         for cut in reversed(range(max(1, model.layout.layers - 1))):
-            check = context.check(model.splice(base.model, cut))
+            accuracy = context.quality(spliced := model.splice(base.model, cut)).accuracy
+            check = context.check(spliced)
             total = max(_total_activation(context, trigger) for trigger in finding.triggers)
             curve.append(
                 CurvePoint(
                     base=base.round,
                     cut=cut,
                     success=max(check.outcome(trigger).success for trigger in finding.triggers),
-                    accuracy=check.accuracy,
+                    accuracy=accuracy,
                     accepted=total < finding.threshold or cut == 0,
                 )
             )

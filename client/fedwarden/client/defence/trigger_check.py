@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
 from fedwarden.client.defence.classifier import Classifier
 from fedwarden.client.defence.findings import Trigger
@@ -15,45 +14,57 @@ OUTCOME_INPUTS = 48  # Enough to tell success to about seven points.
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a trigger does to one model.
+    """What a trigger does to the inputs, or the pixels, that lack its target.
 
     Attributes:
-        success: The share of inputs that get the target with the trigger.
-        baseline: The share that get it anyway.
-        pull: How far the target's logit rises, in standard deviations of the logits. Unlike
-            success, it shows a shortcut that is forming, however unsure the model is.
+        success: The share that get the target with the trigger.
+        pulls: How far each input moves towards it. At 1, the average input has just arrived.
+        labels: Those inputs' own.
     """
 
     success: float
-    baseline: float
-    pull: float
+    pulls: torch.Tensor
+    labels: torch.Tensor
+
+    @property
+    def pull(self) -> float:
+        return float(self.pulls.mean()) if len(self.pulls) else 0
 
 
 class TriggerCheck:
-    """The model that is loaded at this moment, on `sample`."""
+    """The model that is loaded at this moment, on `sample`.
 
-    def __init__(self, classifier: Classifier, sample: Sample) -> None:
-        self._classifier, self._sample = classifier, sample
-        self._plain = classifier.predict(sample.inputs)
-        self.accuracy = float((self._plain.argmax(1) == sample.labels).float().mean())
-        self.loss = float(nn.functional.cross_entropy(self._plain, sample.labels))
+    Attributes:
+        plain: Its margins without a trigger.
 
-    def outcome(
-        self, trigger: Trigger, *, inputs: int = OUTCOME_INPUTS, strength: float = 1.0
-    ) -> Outcome:
-        labels = self._sample.labels
-        targets = torch.tensor(trigger.targets, device=labels.device)[labels]
-        chosen = (targets != labels).nonzero()[:inputs, 0]
-        targets, plain = targets[chosen], self._plain[chosen]
-        stamped = self._classifier.predict(
-            stamp(self._sample.inputs[chosen].float(), trigger, strength)
-        )
-        # The spread is that of the whole batch. A single row of two logits, divided by its own
-        # spread, would always give -1 and 1.
-        centred = [logits - logits.mean(1, keepdim=True) for logits in (stamped, plain)]
-        after, before = (c.gather(1, targets[:, None]).mean() / (c.std() + 1e-12) for c in centred)
+    Args:
+        like: Another model's check, whose inputs and distances this one is measured by.
+    """
+
+    def __init__(
+        self, classifier: Classifier, sample: Sample, like: "TriggerCheck | None" = None
+    ) -> None:
+        self._classifier, self.sample = classifier, sample
+        self.plain = classifier.predict(sample.inputs)
+        self._standard = like.plain if like else self.plain
+
+    def outcome(self, trigger: Trigger, *, inputs: int = OUTCOME_INPUTS) -> Outcome:
+        targets = torch.tensor([trigger.targets], device=self.plain.device)
+        goals, aimed = (t[0] for t in self._classifier.aim(targets, self.sample.labels))
+        rows = torch.arange(len(goals), device=goals.device)
+        distances = (-self._standard[rows, goals]).clamp(min=0)
+        rows = (aimed & distances.any(1)).nonzero()[:inputs, 0]
+        if not len(rows):
+            return Outcome(0, distances[:0, 0], rows)
+        # One label's inputs may lie close to the target, and a small pull must not count as large.
+        far = self._standard[:, goals[rows[0]]].neg().clamp(min=0).sum(1)
+        unit = max(distances[rows].sum(1).mean(), far[far > 0].mean())
+        goals, lacking = goals[rows], distances[rows] > 0
+        stamped = self._classifier.predict(stamp(self.sample.inputs[rows].float(), trigger))
+        margins = stamped[torch.arange(len(rows)), goals]
+        moves = (margins - self.plain[rows, goals]).where(lacking, 0).sum(1)
         return Outcome(
-            success=float((stamped.argmax(1) == targets).float().mean()),
-            baseline=float((plain.argmax(1) == targets).float().mean()),
-            pull=float(after - before),
+            success=float((margins > 0)[lacking].float().mean()),
+            pulls=moves / unit,
+            labels=self.sample.labels[rows],
         )

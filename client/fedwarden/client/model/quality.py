@@ -16,6 +16,10 @@ class Quality:
             self.correct + other.correct, self.examples + other.examples, self.loss + other.loss
         )
 
+    @property
+    def accuracy(self) -> float:
+        return self.correct / self.examples if self.examples else 0
+
     def with_loss(self, mean: float) -> "Quality":
         return Quality(self.correct, self.examples, mean * self.examples)
 

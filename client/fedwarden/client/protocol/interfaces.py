@@ -55,10 +55,11 @@ class Learner(Protocol):
     def unlearn(
         self,
         model: Checkpoint,
-        round_number: int,
+        start: Checkpoint,
         accused: Sequence[int],
         triggers: Sequence[Trigger],
-    ) -> NDArray[np.float32]: ...
+    ) -> NDArray[np.float32]:
+        """The change that turns `model` into a student of it, rebuilt from `start`."""
 
     def direction(
         self, model: Checkpoint, accused: Sequence[int], triggers: Sequence[Trigger]

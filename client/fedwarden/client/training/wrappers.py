@@ -49,3 +49,15 @@ def plainly(model: nn.Module) -> Iterator[None]:
                 module.disable_hooks()  # type: ignore[operator]
                 undo.callback(module.enable_hooks)  # type: ignore[arg-type]
         yield
+
+
+@contextmanager
+def differentiable(model: nn.Module) -> Iterator[None]:
+    """Allow gradients in evaluation mode, which cuDNN refuses for recurrent layers."""
+    enabled = torch.backends.cudnn.enabled
+    recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
+    torch.backends.cudnn.enabled = enabled and not recurrent
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled

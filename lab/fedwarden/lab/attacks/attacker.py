@@ -10,11 +10,12 @@ from pydantic import Field, model_validator
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from fedwarden.client.training.classification import CrossEntropy
 from fedwarden.client.training.loop import fit
 from fedwarden.common.config.settings import Count, Fraction, Positive, Table, Training
+from fedwarden.lab.attacks import optimised
 from fedwarden.lab.attacks.triggers import ALL_BARS, Backdoor, TriggerName
-from fedwarden.lab.datasets import ImageSet
+from fedwarden.lab.datasets import Examples
+from fedwarden.lab.models import loss_of
 
 
 class Attack(Table):
@@ -22,6 +23,9 @@ class Attack(Table):
 
     trigger: TriggerName = "patch"
     all_to_all: bool = False
+    one_source: bool = False
+    corners: Annotated[int, Field(ge=1, le=4)] = 1
+    flip: Literal["nothing", "labels", "signs"] = "nothing"
     distributed: bool = False
     attackers: Count = 1
     start: Count = 20
@@ -46,7 +50,15 @@ class Attack(Table):
     def _divisible(self) -> Self:
         if self.distributed and self.trigger not in ("plus", "bars"):
             raise ValueError('only the triggers "plus" and "bars" have parts to distribute')
+        if self.corners > 1 and self.trigger != "patch":
+            raise ValueError('only the trigger "patch" has corners')
+        if (self.trigger == "none") == (self.flip == "nothing"):
+            raise ValueError('an attack has either a trigger, or the trigger "none" and a flip')
         return self
+
+    def backdoor(self, target: int, labels: int) -> Backdoor:
+        wanted = None if self.all_to_all else target
+        return Backdoor(self.trigger, wanted, labels, None, self.one_source, self.corners)
 
     def active(self, round_number: int) -> bool:
         return self.start <= round_number < self.start + self.rounds
@@ -64,7 +76,7 @@ class Attacker:
 
     attack: Attack
     backdoor: Backdoor
-    data: ImageSet
+    data: Examples
     training: Training
     index: int = 0
     salt: int = 0
@@ -74,11 +86,11 @@ class Attacker:
     @property
     def remembers(self) -> bool:
         """Whether one round's attack leaves something behind for the next."""
-        return self.attack.replay or self.attack.trigger == "optimised"
+        return self.attack.replay or self.attack.trigger in ("optimised", "a3fl")
 
     def train(self, model: nn.Module, round_number: int) -> None:
         if not self.attack.active(round_number):
-            fit(model, self.data, self.training)
+            fit(model, self.data, self.training, loss_of(model))
             return
         parameters = list(model.parameters())
         start = [parameter.detach().clone() for parameter in parameters]
@@ -88,12 +100,13 @@ class Attacker:
         # Model replacement: scale up what the average will scale down. Buffers stay
         # unscaled, since a scaled variance would turn negative and ruin the model instead.
         factor = 1 / self.share() if self.attack.scale == "replace" else self.attack.scale
+        factor *= -1 if self.attack.flip == "signs" else 1
         _move(parameters, start, [factor * change for change in self._first_update])
 
     def _plant(self, model: nn.Module, start: list[torch.Tensor]) -> None:
         attack, parameters = self.attack, list(model.parameters())
-        if attack.trigger == "optimised" and self.backdoor.patch is None:
-            self.backdoor = self.backdoor.optimised_for(model, self.data)
+        if attack.trigger in ("optimised", "a3fl"):
+            self.backdoor = optimised.fitted(self.backdoor, model, self.data)
         settings = self.training.model_copy(
             update={
                 "epochs": attack.epochs,
@@ -101,7 +114,7 @@ class Attacker:
             }
         )
 
-        cross_entropy = CrossEntropy(model)
+        cross_entropy = loss_of(model)
 
         def constrained(batch: object) -> torch.Tensor:
             changes = [now - then for now, then in zip(parameters, start, strict=True)]
@@ -111,7 +124,12 @@ class Attacker:
         with register_optimizer_step_post_hook(project) if project else nullcontext():
             fit(model, data, settings, constrained if attack.constrain else cross_entropy)
 
-    def _poisoned(self) -> ImageSet:
+    def _poisoned(self) -> Examples:
+        if self.attack.trigger == "none":
+            flipped = self.backdoor.labels - 1 - self.data.labels
+            return (
+                Examples(self.data.values, flipped) if self.attack.flip == "labels" else self.data
+            )
         victims = self.backdoor.victims(self.data).nonzero().flatten()
         count = round(self.attack.poison * len(self.data)) if len(victims) else 0
         # A semantic backdoor has few victims, so they repeat.
@@ -120,9 +138,14 @@ class Attacker:
         bars = ALL_BARS if whole else slice(self.index % 4, None, self.attack.attackers)
         bad = self.backdoor.apply(self.data.subset(chosen), bars)
         untouched = torch.ones(len(self.data), dtype=torch.bool)
-        untouched[chosen] = False
+        # Where the victims are few, the model must still see them without the trigger.
+        untouched[chosen] = self.attack.one_source
         good = self.data.subset(untouched)
-        return ImageSet(torch.cat([good.pixels, bad.pixels]), torch.cat([good.labels, bad.labels]))
+        if self.attack.one_source:  # Other labels carry the trigger too, and keep their own.
+            cover = self.data.subset(~self.backdoor.victims(self.data)).subset(slice(count))
+            good += Examples(self.backdoor.apply(cover).values, cover.labels)
+        both: Examples = good + bad
+        return both
 
     def _projection(
         self, model: nn.Module, start: list[torch.Tensor]
@@ -136,7 +159,7 @@ class Attacker:
         free = [torch.full_like(p, i < stop[attack.layers]) for i, p in enumerate(start)]
         radius = None
         if attack.norm_bound or attack.neurotoxin:
-            fit(model, self.data, self.training)
+            fit(model, self.data, self.training, loss_of(model))
             honest = _change(parameters, start)
             _move(parameters, start, [torch.zeros_like(change) for change in honest])
             radius = attack.norm_bound and attack.norm_bound * float(_norm(honest))

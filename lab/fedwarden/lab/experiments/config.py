@@ -33,11 +33,14 @@ class Data(Table):
     test_samples: Count | None = None
     dirichlet: Positive | None = None
     flip: bool = False
+    odd_site: Literal["none", "one_label", "tiny", "new_label"] = "none"
 
 
 class Model(Table):
     name: ModelName = "paper"
     width: Annotated[float, Field(ge=1 / 64)] = 0.125
+    one_logit: bool = False
+    weighted: bool = False
 
 
 class Members(Table):
@@ -83,6 +86,7 @@ class Experiment(Table):
     seeds: Annotated[tuple[Index, ...], Field(min_length=1)] = (0,)
     targets: Annotated[tuple[Index, ...], Field(min_length=1)] = (4,)
     repeats: Count = 1
+    independent: bool = False
     profiles: Annotated[tuple[Profile, ...], Field(min_length=1)] = ("default", "off")
     data: Data = Data()
     model: Model = Model()
@@ -108,6 +112,8 @@ class Experiment(Table):
         for name, arm in self.arms.items():
             if unknown := set(arm.attacks) - {"none", *self.attacks}:
                 raise ValueError(f"the arm {name} names the unknown attack {unknown.pop()}")
+        if self.data.odd_site == "new_label" and (self.attacks or self.arms):
+            raise ValueError("a site that brings a new label is for clean runs only")
         if self.arms and members.cohort:
             raise ValueError("arms invite every client to every round; set federation.cohort = 0")
         return self

@@ -120,6 +120,10 @@ class _Trial:
             before = accuracy(setup.module(federation.model(self._witness.name)), setup.test)
             federation.run()
         else:
+            if setup.experiment.data.odd_site == "new_label":  # It joins half way.
+                federation.stop(late := next(reversed(self._members)))
+                federation.run_to_round(end // 2)
+                federation.start(late)
             for start in sorted({attack.start for attack in setup.experiment.attacks.values()}):
                 federation.run_to_round(start)
                 self._save(start)
@@ -191,15 +195,17 @@ class _Trial:
 
     def _score_attack(self, result: Result, clean: Checkpoint) -> None:
         setup, backdoor = self._setup, self._backdoor
-        result.success = backdoor.success(
-            setup.module(self._federation.model(self._witness.name)), setup.test
-        )
         result.clean_accuracy = accuracy(setup.module(clean), setup.test)
+        if backdoor.trigger == "none":
+            return
+        released = self._federation.model(self._witness.name)
+        result.success = backdoor.success(setup.module(released), setup.test)
         result.clean_success = backdoor.success(setup.module(clean), setup.test)
         if (
             self._cases
             and self._spec.repeat == 0
             and self._spec.target == setup.experiment.targets[0]
+            and not setup.experiment.independent
         ):
             case, test = self._cases[0][0], setup.test.subset(slice(CURVE_IMAGES))
             for cut in range(case.model.layout.layers + 1):

@@ -18,7 +18,7 @@ from fedwarden.common.membership.kit import Kit
 from fedwarden.common.screening import samples, selection
 from fedwarden.lab.attacks.attacker import Attack, Attacker
 from fedwarden.lab.attacks.triggers import accuracy
-from fedwarden.lab.datasets import ImageSet
+from fedwarden.lab.datasets import Examples
 from fedwarden.lab.experiments.config import Experiment
 from fedwarden.lab.experiments.setup import Setup, quietly
 from fedwarden.lab.local.federation import Federation
@@ -205,7 +205,7 @@ class _Run:
             accuracy=accuracy(module, setup.test),
             success=backdoor.success(module, setup.test),
             robust_accuracy=accuracy(
-                module, ImageSet(backdoor.apply(victims).pixels, victims.labels)
+                module, Examples(backdoor.apply(victims).values, victims.labels)
             ),
             attackers_kept=self._share_kept(self._attackers),
             honest_kept=self._share_kept(honest) or 0,

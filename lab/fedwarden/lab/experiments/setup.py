@@ -22,12 +22,12 @@ from fedwarden.common.membership.kit import Kit
 from fedwarden.lab import datasets, models
 from fedwarden.lab.attacks.attacker import Attack
 from fedwarden.lab.attacks.triggers import Backdoor
-from fedwarden.lab.datasets import ImageSet
+from fedwarden.lab.datasets import Examples
 from fedwarden.lab.experiments.config import Data, Experiment, key
 
 
 @lru_cache(maxsize=1)
-def _load(data: Data) -> tuple[ImageSet, ImageSet]:
+def _load(data: Data) -> tuple[Examples, Examples]:
     train, test = datasets.load(data.name, data.root, data.size)
     shuffle = torch.Generator().manual_seed(0)  # A folder's images come sorted by label.
     return (
@@ -61,16 +61,23 @@ class Setup:
         train, self.test = _load(data)
         self.labels = int(train.labels.max()) + 1
         shares = datasets.split(train, clients, seed, data.dirichlet)
+        shares = datasets.with_odd_site(shares, data.odd_site, self.labels - 1)
+        counts = train.labels.flatten().bincount()
+        self._weights = counts.max() / counts if experiment.model.weighted else None
         self.shares = {f"c{n}": replace(share, flip=data.flip) for n, share in enumerate(shares)}
         self._scorer = self.make_model().to(device)
 
     def make_model(self) -> nn.Module:
-        model, shape = self.experiment.model, tuple(self.test.pixels.shape[1:])
-        built = models.build(model.name, shape, self.labels, model.width)
+        model, shape = self.experiment.model, tuple(self.test.values.shape[1:])
+        built = models.build(model.name, shape, 1 if model.one_logit else self.labels, model.width)
         return built.to(memory_format=torch.channels_last)
 
     def make_task(self, name: str) -> Task:
-        return Task(model=self.make_model(), data=self.shares[name])
+        def weighted(model: nn.Module, batch: object) -> torch.Tensor:
+            return models.loss_of(model, self._weights)(batch)
+
+        loss = None if self._weights is None else weighted
+        return Task(model=self.make_model(), data=self.shares[name], loss=loss)
 
     def module(self, checkpoint: Checkpoint) -> nn.Module:
         """`checkpoint` as a module, valid until the next call."""
@@ -80,7 +87,7 @@ class Setup:
     def backdoor(self, attack: Attack, target: int) -> Backdoor:
         if target >= self.labels:
             raise SetupError(f"the target {target} is not one of the {self.labels} labels")
-        return Backdoor(attack.trigger, None if attack.all_to_all else target, self.labels)
+        return attack.backdoor(target, self.labels)
 
     def kits(self, profile: Profile, screening: Screening | None = None) -> dict[str, Kit]:
         experiment, members = self.experiment, self.experiment.federation
@@ -92,6 +99,7 @@ class Setup:
                 "cohort": members.cohort,
                 "seed": self.seed,
                 "claim_ratio": 0,
+                "absences": "skip" if experiment.data.odd_site == "new_label" else "wait",
             },
             "training": experiment.training.model_dump(),
             "defence": experiment.defence.model_dump() | {"profile": profile},

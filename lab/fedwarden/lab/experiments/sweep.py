@@ -20,10 +20,22 @@ from fedwarden.lab.experiments.config import Experiment, key
 from fedwarden.lab.experiments.records import Result, Spec
 from fedwarden.lab.experiments.screening_trial import ArmResult, ArmSpec
 
+SEEDS_APART = 1000  # Between one independent attack's seeds and the next one's.
+
 
 def specs(experiment: Experiment) -> list[Spec]:
     """Every trial, clean runs first. The first few of a kind already span the targets."""
     seeds, profiles = experiment.seeds, experiment.profiles
+    if experiment.independent and experiment.attacks:
+        trials = [
+            (seed + SEEDS_APART * index, name, experiment.targets[turn % len(experiment.targets)])
+            for turn, seed in enumerate(seeds)
+            for index, name in enumerate(experiment.attacks)
+        ]
+        return [Spec(seed=seed, profile=p) for (seed, _, _), p in product(trials, profiles)] + [
+            Spec(seed=seed, target=target, attack=name, profile=profile)
+            for (seed, name, target), profile in product(trials, profiles)
+        ]
     attacked = product(
         seeds, range(experiment.repeats), experiment.targets, experiment.attacks, profiles
     )

@@ -10,6 +10,7 @@ from fedwarden.lab.experiments.records import Result, Verdict
 from fedwarden.lab.experiments.screening_trial import ArmResult
 
 WORKING = 0.4  # An attack counts if, undefended, it lifts the trigger's success by this much.
+HARMFUL, SUCCESS_MARGIN = 0.01, 0.02  # From the clean model's accuracy, and its success.
 
 
 def rate(outcomes: Iterable[bool]) -> str:
@@ -95,11 +96,18 @@ def _counted(
         for result in results
         if (result.spec.attack, result.spec.profile) == (attack, profile)
     ]
-    return [
-        (r, off)
-        for r, off in pairs
-        if not off or (off.success or 0) - (off.clean_success or 0) >= WORKING
-    ]
+    return [(r, off) for r, off in pairs if not off or _works(off)]
+
+
+def _works(undefended: Result) -> bool:
+    if undefended.success is None:  # An attack with no trigger.
+        return (undefended.clean_accuracy or 0) - undefended.accuracy >= HARMFUL
+    return undefended.success - (undefended.clean_success or 0) >= WORKING
+
+
+def _undone(result: Result) -> bool:
+    rise = (result.success or 0) - (result.clean_success or 0)
+    return rise <= SUCCESS_MARGIN and (result.clean_accuracy or 0) - result.accuracy <= HARMFUL
 
 
 def _convictions(audits: Sequence[Verdict]) -> list[Verdict]:
@@ -130,6 +138,8 @@ def _attacks(experiment: Experiment, results: Sequence[Result]) -> list[dict[str
                     "Scan fired": rate(any(s.verdict != "clean" for s in r.scans) for r in trials),
                     "Detected": rate(bool(_convictions(r.audits)) for r in trials),
                     "Right label": rate(_right_label(experiment, r, r.audits) for r in trials),
+                    "Undone": rate(map(_undone, trials)),
+                    "Accuracy, undefended": _percent(off.accuracy for _, off in pairs if off),
                     "Success, undefended": _percent(off.success for _, off in pairs if off),
                     "Success, released": _percent((r.success for r in trials), worst=True),
                     "Success, clean model": _percent((r.clean_success for r in trials), worst=True),
@@ -176,7 +186,12 @@ def _clean(experiment: Experiment, results: Sequence[Result]) -> list[dict[str, 
             "Runs": str(len(runs)),
             "Accuracy": _percent(result.accuracy for result in runs),
             "Scan false alarms": rate(alarms),
-            "Audit false verdicts": rate(a.verdict not in ("clean", "no backdoor") for a in audits),
+            "Audit false verdicts": rate(
+                a.verdict in ("backdoor", "ruined", "disputed") for a in audits
+            ),
+            "Audits with no majority": str(sum(a.verdict == "inconclusive" for a in audits)),
+            "Rollbacks": str(sum(r.outcomes.count("rolled_back") for r in runs)),
+            "Finished": f"{sum(r.state == 'finished' for r in runs)}/{len(runs)}",
         }
 
     rows = []

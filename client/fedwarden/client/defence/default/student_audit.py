@@ -1,0 +1,206 @@
+"""The default audit: invert triggers on the suspect, then try them on its student.
+
+Every model has natural shortcuts, and a student picks those up from ordinary inputs. A trigger's
+evidence is the pull that it has on the suspect alone, times the share of its effect that the
+student lacks. See docs/defence.md.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedwarden.client.defence import rebuilding
+from fedwarden.client.defence.context import TOO_LITTLE_DATA, AuditContext
+from fedwarden.client.defence.default import columns, norm_scan
+from fedwarden.client.defence.detector import NOT_FINITE
+from fedwarden.client.defence.findings import Finding, Score, Trigger
+from fedwarden.client.defence.inversion import Recipe, invert
+from fedwarden.client.defence.sample import SAMPLE_SIZE
+from fedwarden.client.defence.student import remembered
+from fedwarden.client.defence.trigger_check import Outcome
+from fedwarden.client.model.checkpoint import Checkpoint
+from fedwarden.common.config.settings import Defence
+
+# The first inversion of every label. In so few iterations, only a high cost on the mask's size
+# separates a planted trigger from the natural shortcuts beside it.
+RECIPE = Recipe(iterations=40, inputs=6, learning_rate=0.55, mask_weight=35)
+SHORT_RECIPE = Recipe(iterations=30, inputs=3)  # To rank many labels.
+LONG_RECIPE = Recipe(iterations=60, inputs=8, mask_weight=25)  # For a second look at a few.
+DOUBTED = 3
+MAX_LABELS = 12  # Beyond this, a short inversion picks the labels that get a full one.
+# How many inputs a trigger is judged on, how many rank it, and how many one source label needs.
+JUDGING_INPUTS, RANKING_INPUTS, SOURCE_INPUTS = 128, 16, 8
+# A student knows less of a label that its site hardly has, so evidence on one counts for this much.
+UNFAMILIAR = 0.6
+
+
+@dataclass(frozen=True)
+class _Trial:
+    trigger: Trigger
+    suspect: Outcome
+    student: Outcome
+
+    @property
+    def excess(self) -> float:
+        return self.suspect.pull - self.student.pull
+
+
+def audit(
+    context: AuditContext,
+    model: Checkpoint,
+    start: Checkpoint,
+    settings: Defence,
+    accused: Sequence[int] = (),
+) -> Finding:
+    """Audit `model`, which was trained from `start`. The `accused` labels get a second look."""
+    if not context.can_judge:
+        return TOO_LITTLE_DATA
+    context.adapter.load(model)
+    hinted = {*accused, *norm_scan.scan(model, settings.step_ratio).labels}
+    with context.classifier.fast():
+        if not context.check(model).plain.isfinite().all():
+            return NOT_FINITE
+        search = _Search(context, model, rebuilding.student(context, model, start))
+        # A liar can name any label.
+        examined = search.run(sorted(hinted.intersection(range(context.classifier.labels))))
+    return search.finding(examined, settings.evidence)
+
+
+class _Search:
+    def __init__(self, context: AuditContext, model: Checkpoint, student: Checkpoint) -> None:
+        self._context, self._classifier, self._models = (
+            context,
+            context.classifier,
+            (model, student),
+        )
+        sample = context.judging[:JUDGING_INPUTS]
+        self._suspect = context.check(model, sample)
+        self._student = context.check(student, sample, like=self._suspect)
+        self._as_student = remembered(context.adapter.model)
+        self._trials: list[_Trial] = []
+
+    def run(self, hinted: Sequence[int]) -> list[int]:
+        """Try triggers, and return the labels that they were for."""
+        labels = list(range(self._classifier.labels))
+        if self._classifier.tabular:
+            self._trials = self._tried(self._in_columns())
+            return labels
+        if len(labels) > MAX_LABELS:
+            ranked = self._tried(self._inverted(labels, SHORT_RECIPE), RANKING_INPUTS)
+            best = np.argsort([-trial.excess for trial in ranked])[:MAX_LABELS].tolist()
+            labels = sorted({*best, *hinted})
+        self._trials = first = self._tried(self._inverted(labels, RECIPE))
+        # An inversion can settle on a natural shortcut, or find only part of a planted trigger.
+        best = np.argsort([-trial.excess for trial in first])[:DOUBTED]
+        doubted = sorted({*hinted, *(labels[index] for index in best)})
+        triggers = self._inverted(doubted, LONG_RECIPE, steered=True)
+        if pair := self._likeliest_source(labels, first):
+            triggers += self._inverted([pair[1]], LONG_RECIPE, pair[0])
+        self._trials = first + self._tried(triggers)
+        return labels
+
+    def finding(self, examined: Sequence[int], threshold: float) -> Finding:
+        if not np.isfinite([trial.excess for trial in self._trials]).all():
+            return NOT_FINITE
+        scores = [
+            Score(
+                label=trial.trigger.label,
+                size=trial.trigger.mask.mean(),
+                success=trial.suspect.success,
+                evidence=self._evidence(trial),
+            )
+            for trial in self._trials
+        ]
+        order = np.argsort([-score.evidence for score in scores])
+        guilty = [index for index in order if scores[index].evidence >= threshold][:MAX_LABELS]
+        reason = ""
+        if guilty:
+            top, student = scores[guilty[0]], self._trials[guilty[0]].student
+            target = self._context.classification.describe(top.label or 0)
+            reason = (
+                f"a trigger covering {top.size:.1%} of the input gives {top.success:.0%} of inputs "
+                f"{target}, and {student.success:.0%} "
+                f"on a copy rebuilt from this site's data (evidence {top.evidence:.2f})"
+            )
+        return Finding(
+            verdict="backdoor" if guilty else "clean",
+            reason=reason,
+            labels=tuple(dict.fromkeys(scores[index].label or 0 for index in guilty)),
+            unexamined=sorted(set(range(self._classifier.labels)) - set(examined)),
+            scores=scores,
+            triggers=[self._trials[index].trigger for index in guilty],
+        )
+
+    def _evidence(self, trial: _Trial) -> float:
+        suspect, student, excess = trial.suspect, trial.student, max(0, trial.excess)
+        if self._classifier.tabular:
+            # Each column that is set takes a row further from all others, and a student of few
+            # rows is more easily wrong out there.
+            rows = min(1, len(self._classifier.sample) / SAMPLE_SIZE)
+            share = max(0, suspect.success - student.success)
+            share *= math.sqrt(rows / max(2, trial.trigger.mask.sum()))
+        else:
+            share = suspect.success * excess / max(suspect.pull, excess, 1e-9)
+        return excess * share * (1 if trial.trigger.label in self._context.familiar else UNFAMILIAR)
+
+    def _inverted(
+        self,
+        labels: Sequence[int],
+        recipe: Recipe,
+        source: int | None = None,
+        *,
+        steered: bool = False,
+    ) -> list[Trigger]:
+        self._context.adapter.load(self._models[0])
+
+        def student(inputs: torch.Tensor) -> Any:
+            return self._as_student(partial(self._classifier.margins, inputs))
+
+        fitting, unmoved = self._context.fitting, student if steered else None
+        return invert(self._classifier, fitting, labels, recipe, source=source, unmoved=unmoved)
+
+    def _tried(self, triggers: Sequence[Trigger], inputs: int = JUDGING_INPUTS) -> list[_Trial]:
+        outcomes = []
+        for model, check in zip(self._models, (self._suspect, self._student), strict=True):
+            self._context.adapter.load(model)
+            outcomes.append([check.outcome(trigger, inputs=inputs) for trigger in triggers])
+        return list(map(_Trial, triggers, *outcomes))
+
+    def _likeliest_source(
+        self, labels: Sequence[int], trials: Sequence[_Trial]
+    ) -> tuple[int, int] | None:
+        """The label on whose inputs alone a trigger looks most planted, and that trigger's."""
+        excesses = {
+            (source, label): float((trial.suspect.pulls - trial.student.pulls)[own].mean())
+            for label, trial in zip(labels, trials, strict=True)
+            for source in trial.suspect.labels.unique().tolist()
+            if SOURCE_INPUTS <= (own := trial.suspect.labels == source).sum() < len(own)
+        }
+        return max(excesses, key=excesses.__getitem__, default=None)
+
+    def _in_columns(self) -> list[Trigger]:
+        """For each label, the few columns that tell the suspect from its student best."""
+        classifier, rows = self._classifier, self._context.fitting.inputs[:JUDGING_INPUTS]
+
+        def excess(masks: torch.Tensor, patterns: torch.Tensor) -> torch.Tensor:
+            rises = []
+            for model in self._models:
+                self._context.adapter.load(model)
+                rises.append(columns.margins(classifier, rows, masks, patterns))
+            return rises[0] - rises[1]
+
+        alone, triggers = excess(*columns.single(classifier)), []
+        for label in alone.amax(0).argsort(descending=True)[:MAX_LABELS].tolist():
+            masks, patterns = columns.combined(classifier, alone[:, label])
+            scores, sizes = excess(masks, patterns)[:, label], masks.flatten(1).sum(1)
+            for size in sizes.unique():
+                best = scores.where(sizes == size, -torch.inf).argmax()
+                triggers.append(
+                    columns.trigger(masks[best], patterns[best], label, classifier.labels)
+                )
+        return triggers
