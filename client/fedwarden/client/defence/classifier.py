@@ -54,7 +54,7 @@ class Classifier:
             self.high = values.amax(0).maximum(centre + reach)
         if input_range:
             self.low, self.high = (torch.full_like(self.low, bound) for bound in input_range)
-        self.labels = self.predict(sample.inputs[:2]).shape[1]
+        self.labels, self.pixels = self.predict(sample.inputs[:2]).shape[1:]
         self._check_differentiable()
 
     def logits(self, inputs: torch.Tensor) -> torch.Tensor:

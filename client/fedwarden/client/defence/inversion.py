@@ -20,6 +20,7 @@ EARLY_PRESSURE = 4
 # From this point of the inversion on, a trigger with less than this success has its mask's cost
 # multiplied by this in each iteration.
 EASING_FROM, EASING_BELOW, EASING = 0.3, 0.3, 0.85
+FAINT_MASK = 0.2
 STEERED = 0.6  # The part of an inversion that a second model steers.
 SLOWING_PART = 3  # The learning rate falls to zero over the last third.
 
@@ -37,6 +38,7 @@ class Recipe:
             where a transparent one settles on the nearest natural shortcut.
         anneal: Press harder on the mask at first, ease off where the label stays out of reach,
             and slow down at the end.
+        faint: Search only for a pattern, under a faint mask over all of the input.
         bounded: Keep the pattern within the range of the inputs.
     """
 
@@ -48,6 +50,7 @@ class Recipe:
     pattern_start: float = 0.0
     anneal: bool = True
     bounded: bool = True
+    faint: bool = False
 
 
 def stamp(inputs: torch.Tensor, trigger: Trigger, strength: float = 1.0) -> torch.Tensor:
@@ -97,7 +100,11 @@ def _invert(
     chances = aimed / sample.labels.bincount()[sample.labels]
     masks = torch.full((count, 1, *classifier.mask_shape), recipe.mask_start, device=device)
     patterns = torch.full((count, 1, *shape), recipe.pattern_start, device=device)
-    leaves = [masks.requires_grad_(), patterns.requires_grad_()]
+    leaves = [leaf.requires_grad_() for leaf in ([patterns] if recipe.faint else [masks, patterns])]
+    if recipe.faint:
+        masks.fill_(FAINT_MASK).logit_()
+    # In a mask, only the pixels count that lack the label.
+    lacking = None if classifier.pixels == 1 else classifier.predict(sample.inputs) < 0
     optimiser = torch.optim.Adam(leaves, recipe.learning_rate, betas=ADAM_BETAS)
     weights = torch.full((count,), recipe.mask_weight, device=device)
 
@@ -113,16 +120,20 @@ def _invert(
         rows = torch.multinomial(chances, recipe.inputs, replacement=True)
         mask, wanted = masks.sigmoid(), goals.gather(1, rows).flatten()
         stamped = torch.lerp(sample.inputs[rows].float(), pattern(), mask).flatten(0, 1)
-        margins = classifier.margins(stamped)[torch.arange(len(wanted)), wanted].view(count, -1)
+        each = torch.arange(len(wanted))
+        margins = classifier.margins(stamped)[each, wanted].view(count, -1)
         losses = nn.functional.softplus(-margins)  # For one label each, that is cross-entropy.
         if unmoved and progress < STEERED:
-            others = unmoved(stamped)[torch.arange(len(wanted)), wanted].view(count, -1)
-            losses = losses + nn.functional.softplus(others)
+            losses = losses + nn.functional.softplus(unmoved(stamped)[each, wanted].view(count, -1))
+        if lacking is not None:
+            counted = lacking[rows.flatten(), wanted].view(count, -1).float()
+            losses = losses * counted / counted.mean(1, keepdim=True).clamp(min=1e-3)
         pressure = weights * (1 + (EARLY_PRESSURE - 1) * max(0, 1 - 2 * progress))
         loss = losses.mean(1).sum() + (pressure * mask.flatten(1).mean(1)).sum()
         if reward:
             loss = loss - reward().sum() / recipe.inputs
-        masks.grad, patterns.grad = torch.autograd.grad(loss, leaves)
+        optimiser.zero_grad()
+        loss.backward(inputs=leaves)
         optimiser.step()
         if recipe.anneal and progress > EASING_FROM:
             success = (margins > 0).float().mean(1)

@@ -61,6 +61,15 @@ def rebuild_any(prepared: PreparedTask, model: Checkpoint, start: Checkpoint) ->
     distil(prepared.adapter, model, start, lessons, REBUILDING_STEPS, hints=True)
 
 
+def teaches_decisions(context: AuditContext) -> bool:
+    """Whether a student of this task sees only the suspect's decisions, and no hints.
+
+    A table's rows vary in every column, and a mask's pixels are examples by the thousand. A
+    backdoor then shows faintly in the outputs on ordinary inputs, and a student would pick it up.
+    """
+    return context.classifier.tabular or context.classifier.pixels > 1
+
+
 def _distil(
     context: AuditContext,
     model: Checkpoint,
@@ -71,17 +80,16 @@ def _distil(
     *,
     hints: bool,
 ) -> None:
-    # A table's rows vary in every column, so a backdoor shows faintly in the outputs on ordinary
-    # rows, and on mixtures of them. It changes none of the decisions, so only those are taught.
     tabular, logits = context.classifier.tabular, context.classifier.logits
+    decisions = teaches_decisions(context)
 
     def lesson(inputs: torch.Tensor) -> Lesson:
         inputs = inputs.float() if tabular else mixed(inputs)
         stamped = partial(logits, hardening.stamped(inputs, triggers)) if triggers else None
-        error = context.classification.disagreement if tabular else None
+        error = context.classification.disagreement if decisions else None
         return Lesson(partial(logits, inputs), stamped, error)
 
-    rate, hints = (TABULAR_RATE, False) if tabular else (RATE, hints)
+    rate, hints = TABULAR_RATE if tabular else RATE, hints and not decisions
     distil(context.adapter, model, start, map(lesson, batches), steps, hints=hints, rate=rate)
 
 

@@ -78,7 +78,7 @@ class Learner(Protocol):
     def audit(
         self, model: Checkpoint, references: Sequence[Reference], accused: Sequence[int]
     ) -> Finding:
-        """`accused` are labels whose backdoor this model is meant to have unlearned."""
+        """`accused` are the labels on which a majority has found a backdoor in this run."""
 
     def splices(
         self, model: Checkpoint, references: Sequence[Reference], finding: Finding

@@ -126,7 +126,7 @@ def _audit(inbox: StepInbox) -> Script[None]:
     if inbox.has_signed("audit"):
         yield from inbox.send_again("audit")
     elif not inbox.decided:
-        accused = incident.labels if incident and incident.unlearned else ()
+        accused = sorted({label for earlier in history.incidents for label in earlier.labels})
         finding = inbox.learner.audit(model, _references(inbox, newest), accused)
         if finding.verdict == "clean" and _worsens_last_round(inbox, model):
             finding = Finding(verdict="ruined", reason="the last round made the model worse")

@@ -66,7 +66,7 @@ def _student(learner: TorchLearner, model: Checkpoint, start: Checkpoint) -> Che
         affordable = after.accuracy >= before.accuracy - AFFORDABLE_DROP
     else:
         affordable = after.loss <= before.loss * (1 + AFFORDABLE_RISE)
-    if affordable or context.classifier.tabular:
+    if affordable or rebuilding.teaches_decisions(context):
         return student
     rebuild(hints=True)
     return learner.adapter.snapshot()

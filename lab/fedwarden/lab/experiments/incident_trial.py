@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import joblib
@@ -11,6 +12,7 @@ from fedwarden.client.defence.paper import weight_change
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.protocol.interfaces import Reference
 from fedwarden.client.training.devices import pick_device
+from fedwarden.common.errors import UnreachableError
 from fedwarden.common.ledger import summary, tallies
 from fedwarden.common.ledger.steps import Step
 from fedwarden.lab.attacks.attacker import Attack, Attacker
@@ -118,7 +120,8 @@ class _Trial:
         end = setup.experiment.federation.rounds + 1
         if self._attack:
             before = accuracy(setup.module(federation.model(self._witness.name)), setup.test)
-            federation.run()
+            with suppress(UnreachableError):  # An attack can make every site's training fail.
+                federation.run()
         else:
             if setup.experiment.data.odd_site == "new_label":  # It joins half way.
                 federation.stop(late := next(reversed(self._members)))

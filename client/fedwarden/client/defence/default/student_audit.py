@@ -31,12 +31,14 @@ from fedwarden.common.config.settings import Defence
 RECIPE = Recipe(iterations=40, inputs=6, learning_rate=0.55, mask_weight=35)
 SHORT_RECIPE = Recipe(iterations=30, inputs=3)  # To rank many labels.
 LONG_RECIPE = Recipe(iterations=60, inputs=8, mask_weight=25)  # For a second look at a few.
+FAINT_RECIPE = Recipe(iterations=30, inputs=4, faint=True)
 DOUBTED = 3
 MAX_LABELS = 12  # Beyond this, a short inversion picks the labels that get a full one.
 # How many inputs a trigger is judged on, how many rank it, and how many one source label needs.
 JUDGING_INPUTS, RANKING_INPUTS, SOURCE_INPUTS = 128, 16, 8
 # A student knows less of a label that its site hardly has, so evidence on one counts for this much.
 UNFAMILIAR = 0.6
+ACCUSED = 2.5  # And so much on a label that has had a backdoor, of which little may be back or left.
 
 
 @dataclass(frozen=True)
@@ -57,18 +59,18 @@ def audit(
     settings: Defence,
     accused: Sequence[int] = (),
 ) -> Finding:
-    """Audit `model`, which was trained from `start`. The `accused` labels get a second look."""
+    """Audit `model`, which was trained from `start`. The `accused` labels are judged more strictly."""
     if not context.can_judge:
         return TOO_LITTLE_DATA
     context.adapter.load(model)
-    hinted = {*accused, *norm_scan.scan(model, settings.step_ratio).labels}
+    hinted = {*accused[:MAX_LABELS], *norm_scan.scan(model, settings.step_ratio).labels}
     with context.classifier.fast():
         if not context.check(model).plain.isfinite().all():
             return NOT_FINITE
         search = _Search(context, model, rebuilding.student(context, model, start))
         # A liar can name any label.
         examined = search.run(sorted(hinted.intersection(range(context.classifier.labels))))
-    return search.finding(examined, settings.evidence)
+    return search.finding(examined, settings.evidence, accused)
 
 
 class _Search:
@@ -101,10 +103,11 @@ class _Search:
         triggers = self._inverted(doubted, LONG_RECIPE, steered=True)
         if pair := self._likeliest_source(labels, first):
             triggers += self._inverted([pair[1]], LONG_RECIPE, pair[0])
+        triggers += self._inverted(labels, FAINT_RECIPE, steered=True)
         self._trials = first + self._tried(triggers)
         return labels
 
-    def finding(self, examined: Sequence[int], threshold: float) -> Finding:
+    def finding(self, examined: Sequence[int], threshold: float, accused: Sequence[int]) -> Finding:
         if not np.isfinite([trial.excess for trial in self._trials]).all():
             return NOT_FINITE
         scores = [
@@ -112,7 +115,7 @@ class _Search:
                 label=trial.trigger.label,
                 size=trial.trigger.mask.mean(),
                 success=trial.suspect.success,
-                evidence=self._evidence(trial),
+                evidence=self._evidence(trial, accused),
             )
             for trial in self._trials
         ]
@@ -136,7 +139,7 @@ class _Search:
             triggers=[self._trials[index].trigger for index in guilty],
         )
 
-    def _evidence(self, trial: _Trial) -> float:
+    def _evidence(self, trial: _Trial, accused: Sequence[int]) -> float:
         suspect, student, excess = trial.suspect, trial.student, max(0, trial.excess)
         if self._classifier.tabular:
             # Each column that is set takes a row further from all others, and a student of few
@@ -146,6 +149,7 @@ class _Search:
             share *= math.sqrt(rows / max(2, trial.trigger.mask.sum()))
         else:
             share = suspect.success * excess / max(suspect.pull, excess, 1e-9)
+            share *= ACCUSED if trial.trigger.label in accused else 1
         return excess * share * (1 if trial.trigger.label in self._context.familiar else UNFAMILIAR)
 
     def _inverted(
@@ -165,11 +169,13 @@ class _Search:
         return invert(self._classifier, fitting, labels, recipe, source=source, unmoved=unmoved)
 
     def _tried(self, triggers: Sequence[Trigger], inputs: int = JUDGING_INPUTS) -> list[_Trial]:
-        outcomes = []
-        for model, check in zip(self._models, (self._suspect, self._student), strict=True):
-            self._context.adapter.load(model)
-            outcomes.append([check.outcome(trigger, inputs=inputs) for trigger in triggers])
-        return list(map(_Trial, triggers, *outcomes))
+        self._context.adapter.load(self._models[0])
+        outcomes = [self._suspect.outcome(trigger, inputs=inputs) for trigger in triggers]
+        self._context.adapter.load(self._models[1])
+        return [
+            _Trial(trigger, seen, self._student.outcome(trigger, inputs=inputs, pixels=seen.pixels))
+            for trigger, seen in zip(triggers, outcomes, strict=True)
+        ]
 
     def _likeliest_source(
         self, labels: Sequence[int], trials: Sequence[_Trial]
