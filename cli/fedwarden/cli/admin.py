@@ -81,7 +81,7 @@ def init(
     )
 
 
-def exposure(charter: "Charter") -> str:
+def exposure(charter: Charter) -> str:
     """Who learns what under a charter."""
     screening, run = charter.screening, charter.run
     lines = [
@@ -214,7 +214,7 @@ def renew(
     print(f"Renewed every certificate.\n{_delivery(folder, 'each party')}")
 
 
-def _announce(folder: Path, charter: "Charter", changes: list[str]) -> None:
+def _announce(folder: Path, charter: Charter, changes: list[str]) -> None:
     if not changes:
         print(f"The charter is unchanged, at version {charter.version}.")
         return

@@ -44,7 +44,7 @@ def _resumable() -> Iterator[None]:
 
 def _observers(
     log: display.Format, tensorboard: Path | None, prometheus: str | None
-) -> list["Observer"]:
+) -> list[Observer]:
     from fedwarden.common.monitoring import exporters
 
     observers: list[Observer] = []
@@ -59,7 +59,7 @@ def _observers(
     return observers
 
 
-def dial_at(text: str | None, kit: "Kit") -> "Address | None":
+def dial_at(text: str | None, kit: Kit) -> Address | None:
     """`HOST:PORT`, or a host alone for the charter's port."""
     from fedwarden.common.config import documents
     from fedwarden.common.config.charter import Address
@@ -71,7 +71,7 @@ def dial_at(text: str | None, kit: "Kit") -> "Address | None":
     return documents.validate(fields, Address, "--address")
 
 
-def task_source(kit: "Kit", task: str | None, images: Path | None) -> "MakeTask":
+def task_source(kit: Kit, task: str | None, images: Path | None) -> MakeTask:
     if bool(task) == bool(images):
         raise SetupError("give either --task task.py:make_task or --images FOLDER")
     from fedwarden.client import image_folder

@@ -60,7 +60,7 @@ class Examples(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         values, labels = (self.values, other.values), (self.labels, other.labels)
         return Examples(torch.cat(values), torch.cat(labels))
 
-    def subset(self, index: slice | torch.Tensor) -> "Examples":
+    def subset(self, index: slice | torch.Tensor) -> Examples:
         return Examples(self.values[index], self.labels[index])
 
 

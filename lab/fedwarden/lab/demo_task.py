@@ -50,7 +50,7 @@ class Plot:
     backdoor: Backdoor
 
     @classmethod
-    def of(cls, seed: int) -> "Plot":
+    def of(cls, seed: int) -> Plot:
         target = TARGETS[seed % len(TARGETS)]
         return cls(random.Random(seed).choice(CLIENTS), Backdoor("patch", target, len(LABELS)))
 

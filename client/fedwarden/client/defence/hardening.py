@@ -27,7 +27,7 @@ def stamped(inputs: torch.Tensor, triggers: Sequence[Trigger]) -> torch.Tensor:
     rows = inputs[: max(1, round(STAMPED_SHARE * len(inputs)))]
     chosen = (triggers[index] for index in torch.randint(len(triggers), (len(rows),)).tolist())
     strengths = 1 + (MAX_STRENGTH - 1) * torch.rand(len(rows))
-    return torch.stack(list(map(stamp, rows, chosen, strengths.tolist())))
+    return torch.stack(list(map(stamp, rows, chosen, strengths.tolist(), strict=True)))
 
 
 def harden(context: AuditContext, triggers: Sequence[Trigger], settings: Training) -> None:

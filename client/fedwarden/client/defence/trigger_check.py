@@ -46,13 +46,15 @@ class TriggerCheck:
     """
 
     def __init__(
-        self, classifier: Classifier, sample: Sample, like: "TriggerCheck | None" = None
+        self, classifier: Classifier, sample: Sample, like: TriggerCheck | None = None
     ) -> None:
         self._classifier, self.sample = classifier, sample
         self.plain = classifier.predict(sample.inputs)
         self._standard = like.plain if like else self.plain
 
-    def outcome(self, trigger: Trigger, *, inputs: int = OUTCOME_INPUTS, pixels: torch.Tensor | None = None) -> Outcome:
+    def outcome(
+        self, trigger: Trigger, *, inputs: int = OUTCOME_INPUTS, pixels: torch.Tensor | None = None
+    ) -> Outcome:
         """Of a mask it counts these `pixels`, or else those that the trigger moves most."""
         targets = torch.tensor([trigger.targets], device=self.plain.device)
         goals, aimed = (t[0] for t in self._classifier.aim(targets, self.sample.labels))

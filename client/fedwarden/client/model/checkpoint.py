@@ -45,7 +45,7 @@ class Checkpoint:
         return _digest(self._arrays())
 
     @classmethod
-    def of_vector(cls, layout: Layout, values: NDArray[np.float32]) -> "Checkpoint":
+    def of_vector(cls, layout: Layout, values: NDArray[np.float32]) -> Checkpoint:
         """An inspection's vector, which is stored and passed on as a model is."""
         return cls(
             layout, values + np.float32(0), np.empty(0, np.uint8), np.empty((0, 0))
@@ -55,11 +55,11 @@ class Checkpoint:
         return safetensors.numpy.save(self._arrays())
 
     @classmethod
-    def from_bytes(cls, content: bytes, digest: bytes) -> "Checkpoint":
+    def from_bytes(cls, content: bytes, digest: bytes) -> Checkpoint:
         """Open a checkpoint. Nothing in it is interpreted until it matches `digest`."""
         try:
             arrays = safetensors.numpy.load(content)
-        except (safetensors.SafetensorError, ValueError, TypeError, KeyError, AttributeError):
+        except safetensors.SafetensorError, ValueError, TypeError, KeyError, AttributeError:
             raise BadCheckpointError("it is not a checkpoint") from None
         if _digest(arrays) != digest:
             raise BadCheckpointError("its digest is not the one in the ledger")
@@ -71,12 +71,12 @@ class Checkpoint:
         checkpoint.__dict__["digest"] = digest
         return checkpoint
 
-    def with_local(self, local: bytes) -> "Checkpoint":
+    def with_local(self, local: bytes) -> Checkpoint:
         checkpoint = replace(self, local=local)
         checkpoint.__dict__["digest"] = self.digest
         return checkpoint
 
-    def splice(self, clean: "Checkpoint", cut: int) -> "Checkpoint":
+    def splice(self, clean: Checkpoint, cut: int) -> Checkpoint:
         """This model's first `cut` layers with their buffers, and the rest from `clean`."""
         values = clean.values.copy()
         for slot, span in self.layout.averaged:

@@ -130,7 +130,7 @@ class Layout(BaseModel):
     def layers(self) -> int:
         return 1 + max(slot.layer for slot in self.slots)
 
-    def difference(self, agreed: "Layout", plain: Callable[[str], str] = str) -> str | None:
+    def difference(self, agreed: Layout, plain: Callable[[str], str] = str) -> str | None:
         """The first tensor in which this layout differs from the federation's, layers aside.
 
         Args:

@@ -35,7 +35,7 @@ class Attempt:
         self.contributes = self.name in self.cohort.members
 
     @classmethod
-    def begin(cls, inbox: StepInbox) -> Script["Attempt"]:
+    def begin(cls, inbox: StepInbox) -> Script[Attempt]:
         """Wait for the group secret and the model, which catching up will bring."""
         history = inbox.history
         yield from inbox.until(lambda: secret_name(history.key) in inbox.store.blobs)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from fedwarden.client.protocol.interfaces import Learner
 from fedwarden.client.protocol.store import ClientStore, model_name
@@ -16,9 +16,8 @@ from fedwarden.common.protocol.effects import Effect, Effects, SendUp, Write
 from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
-Result = TypeVar("Result")
 # A script yields effects, and None whenever it must wait for more input.
-Script = Generator[Effect | None, None, Result]
+type Script[Result] = Generator[Effect | None, None, Result]
 Handler = Callable[[], Script[None]]  # A client's part in one phase.
 
 

@@ -126,14 +126,14 @@ def open_samples(inbox: StepInbox, attempt: Attempt, at: Coordinates) -> Script[
 
 
 def _store(
-    inbox: StepInbox, vector: "wire.Vector.ValueType", sample: NDArray[np.float32]
+    inbox: StepInbox, vector: wire.Vector.ValueType, sample: NDArray[np.float32]
 ) -> Generator[Effect, None, bytes]:
     sealed = samples.seal(inbox.store.secret, _context(inbox, inbox.identity.name), sample)
     return uploads.store(inbox, vector, [sealed])
 
 
 def _receive(
-    inbox: StepInbox, vector: "wire.Vector.ValueType", digests: Mapping[str, bytes]
+    inbox: StepInbox, vector: wire.Vector.ValueType, digests: Mapping[str, bytes]
 ) -> Script[NDArray[np.float64]]:
     """One row for each member."""
     sealed: list[bytes] = []

@@ -12,7 +12,7 @@ from fedwarden.proto.v1 import federation_pb2 as wire
 
 
 def store(
-    inbox: StepInbox, vector: "wire.Vector.ValueType", pieces: Iterable[bytes]
+    inbox: StepInbox, vector: wire.Vector.ValueType, pieces: Iterable[bytes]
 ) -> Generator[Effect, None, bytes]:
     """Store this client's pieces, and return the digest to sign.
 
@@ -25,7 +25,7 @@ def store(
     return upload_digest(hashes)
 
 
-def send(inbox: StepInbox, vector: "wire.Vector.ValueType") -> Effects:
+def send(inbox: StepInbox, vector: wire.Vector.ValueType) -> Effects:
     for index in range(len(phases.piece_sizes(inbox.history, vector))):
         data = inbox.store.blobs[inbox.store.step_item("piece", vector, index)]
         yield from inbox.send(piece=wire.Piece(vector=vector, index=index, data=data))
@@ -33,7 +33,7 @@ def send(inbox: StepInbox, vector: "wire.Vector.ValueType") -> Effects:
 
 def receive(
     inbox: StepInbox,
-    vector: "wire.Vector.ValueType",
+    vector: wire.Vector.ValueType,
     member: str,
     digest: bytes,
     take: Callable[[int, bytes], object],

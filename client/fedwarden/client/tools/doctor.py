@@ -103,7 +103,7 @@ class Doctor:
         host = self._address.host
         try:
             found = socket.getaddrinfo(host, self._address.port, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError):
+        except OSError, UnicodeError:
             raise SetupError(
                 f"the name {host} does not resolve. Add it to this site's DNS or /etc/hosts."
             ) from None

@@ -26,7 +26,7 @@ class Outputs:
     loss: torch.Tensor | None = None
 
     @classmethod
-    def of(cls, returned: Any) -> "Outputs":
+    def of(cls, returned: Any) -> Outputs:
         if isinstance(returned, torch.Tensor):
             return cls(returned)
         if isinstance(returned, list | tuple):

@@ -148,7 +148,7 @@ def _figures(name: str, result: Any) -> dict[str, float]:
         return {key: value for part in parts for key, value in part.items()}
     try:
         values = torch.as_tensor(float("nan") if result is None else result, dtype=torch.float64)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         raise SetupError(
             f"the task's evaluate gives {name} as a {type(result).__name__}; return a number or a "
             "torchmetrics Metric"

@@ -132,7 +132,7 @@ class Charter(Table):
         most = (len(self.members) - 1) // 2
         return most if self.run.dishonest < 0 else min(most, self.run.dishonest)
 
-    def changes_from(self, old: "Charter") -> list[str]:
+    def changes_from(self, old: Charter) -> list[str]:
         """In words, all that differs other than the version."""
         changes = [f"remove {name}" for name in old.roster if name not in self.roster] + [
             f"{'new keys for' if name in old.roster else 'admit'} {name}"
@@ -145,7 +145,7 @@ class Charter(Table):
         changes += [f"{key} is unset" for key in before if key not in after]
         return changes + [f"{key} = {after[key]}" for key in after if after[key] != before.get(key)]
 
-    def staying(self, old: "Charter") -> set[str]:
+    def staying(self, old: Charter) -> set[str]:
         """Those of the `old` roster who take part under this charter, with the same keys."""
         return {m.name for m in self.members if m in old.members and m.name not in self.excused}
 

@@ -5,16 +5,14 @@ import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from fedwarden.common.errors import SetupError
 
-Model = TypeVar("Model", bound=BaseModel)
 
-
-def read(path: Path, model: type[Model], mebibytes: int = 1) -> Model:
+def read[Model: BaseModel](path: Path, model: type[Model], mebibytes: int = 1) -> Model:
     """Parse and validate a file of at most `mebibytes`."""
     try:
         if path.stat().st_size > mebibytes << 20:
@@ -28,7 +26,7 @@ def read(path: Path, model: type[Model], mebibytes: int = 1) -> Model:
         raise SetupError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise SetupError(f"{path} is not valid TOML: {error}") from None
-    except (RecursionError, ValueError):
+    except RecursionError, ValueError:
         raise SetupError(f"{path} has a value that is nested too deeply or too long") from None
     required = {name for name, field in model.model_fields.items() if field.is_required()}
     unknown = tables.keys() - model.model_fields.keys()
@@ -37,7 +35,9 @@ def read(path: Path, model: type[Model], mebibytes: int = 1) -> Model:
     return validate(tables, model, str(path), text)
 
 
-def validate(tables: Mapping[str, Any], model: type[Model], source: str, text: str = "") -> Model:
+def validate[Model: BaseModel](
+    tables: Mapping[str, Any], model: type[Model], source: str, text: str = ""
+) -> Model:
     """Check `tables` against `model`, naming every fault and its line in `text`."""
     try:
         return model.model_validate(tables)

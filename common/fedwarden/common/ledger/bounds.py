@@ -72,7 +72,7 @@ class Bounds:
         if start not in self._fixed:
             if follows_last_round:
                 floors = (SLOWEST_FALL * norm for norm in self._last_round)
-                self._last_round = declared = tuple(map(max, declared, floors))
+                self._last_round = declared = tuple(map(max, declared, floors, strict=True))
             self._fixed[start] = declared, {}
         usual, bounds = self._fixed[start]
         for name, times in allowance.items():

@@ -69,7 +69,8 @@ class Cohort:
 
     def norms(self, member: str) -> Pair:
         """The most that a member may contribute, before its weight: as declared, or its bound."""
-        return tuple(map(min, declared_norms(self.declarations[member]), self.bounds[member]))
+        norms = declared_norms(self.declarations[member])
+        return tuple(map(min, norms, self.bounds[member], strict=True))
 
     def shrink(self, member: str) -> Pair:
         """What a member multiplies its update by, to bring it within its bound."""

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fedwarden.common.ledger.history import History
 
 
-def cohort(history: "History", entry: pb.Entry, digest: bytes) -> Cohort | None:
+def cohort(history: History, entry: pb.Entry, digest: bytes) -> Cohort | None:
     """Fix any new weights and bounds in `history`, and return the cohort that `entry` opens.
 
     There is none if a new member's claim is outsized: the admin may yet change that weight.

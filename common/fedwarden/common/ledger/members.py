@@ -2,14 +2,11 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 from fedwarden.common.config.charter import Charter, Member
 
-Number = TypeVar("Number", int, float)
 
-
-def robust_largest(values: Iterable[Number], dishonest: int) -> Number:
+def robust_largest[Number: (int, float)](values: Iterable[Number], dishonest: int) -> Number:
     """The largest value that is left once as many are dropped as could be lies.
 
     Some honest member's value is at least this large, and some honest member's is no larger.

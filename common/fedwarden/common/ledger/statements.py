@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
@@ -15,7 +15,6 @@ from fedwarden.common.membership.identity import Identity
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
 _DOMAIN = b"fedwarden statement\0"
-Parsed = TypeVar("Parsed", bound=Message)
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Verified:
         return self.says.WhichOneof("kind") or ""
 
 
-def parse(kind: type[Parsed], data: bytes) -> Parsed:
+def parse[Parsed: Message](kind: type[Parsed], data: bytes) -> Parsed:
     try:
         return kind.FromString(data)
     except DecodeError:

@@ -17,7 +17,7 @@ def claims(entry: pb.Entry) -> dict[str, int]:
     return {says.signer: says.samples for says in claiming if says.samples}
 
 
-def offence_name(offence: "pb.Offence.ValueType") -> str:
+def offence_name(offence: pb.Offence.ValueType) -> str:
     return pb.Offence.Name(offence).lower().replace("_", " ")
 
 
@@ -35,5 +35,5 @@ def objectors(entry: pb.Entry) -> tuple[str, ...]:
     return tuple(says.signer for says in statements(entry) if says.audit.verdict in OBJECTIONS)
 
 
-def verdict_name(verdict: "pb.Verdict.ValueType") -> str:
+def verdict_name(verdict: pb.Verdict.ValueType) -> str:
     return pb.Verdict.Name(verdict).lower() if verdict in pb.Verdict.values() else "invalid"

@@ -2,11 +2,8 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from typing import TypeVar
 
 from fedwarden.common.ledger.history import History
-
-Value = TypeVar("Value", bound=Hashable)
 
 
 class UndecidedError(Exception):
@@ -26,7 +23,7 @@ class Count:
         if reports < self.needed:
             raise UndecidedError
 
-    def majority(self, votes: Iterable[Value]) -> Value | None:
+    def majority[Value: Hashable](self, votes: Iterable[Value]) -> Value | None:
         return next((v for v, count in Counter(votes).items() if count >= self.needed), None)
 
     def await_if_close(self, votes: Iterable[Hashable], needed: int | None = None) -> None:

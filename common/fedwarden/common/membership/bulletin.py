@@ -30,7 +30,7 @@ class Version(Table):
     signature: Annotated[str, Field(pattern="^[0-9a-f]{128}$")]
 
     @classmethod
-    def of(cls, signed: pb.SignedCharter) -> "Version":
+    def of(cls, signed: pb.SignedCharter) -> Version:
         return cls(charter=signed.charter, signature=signed.signature.hex())
 
 
@@ -43,7 +43,7 @@ class Bulletin(Table):
     versions: Annotated[tuple[Version, ...], Field(min_length=1)]
 
     @classmethod
-    def read(cls, path: Path) -> "Bulletin":
+    def read(cls, path: Path) -> Bulletin:
         """Read a bulletin whose every version is signed by the admin that it names."""
         bulletin = documents.read(path, cls, MAX_MEBIBYTES)
         try:

@@ -29,7 +29,7 @@ class Identity:
     def unseal(self, sealed: bytes, purpose: bytes) -> bytes:
         try:
             return _SUITE.decrypt(sealed, self.sealing_key, info=purpose)
-        except (InvalidTag, ValueError):
+        except InvalidTag, ValueError:
             raise PeerError("a message sealed for this client does not open") from None
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 import tomli_w
 from cryptography import x509
@@ -25,7 +25,6 @@ from fedwarden.common.storage import disk
 from fedwarden.common.storage.files import write_private
 
 Role = Literal["admin", "coordinator", "client"]
-Key = TypeVar("Key")
 MANIFEST, CHARTER, BULLETIN = "kit.toml", "federation.toml", "bulletin.toml"
 WEIGHTS = "weights.safetensors"
 _RECOPY = "Copy the kit again from the folder that `fedwarden init` wrote."
@@ -40,7 +39,7 @@ class Manifest(Table):
     admin_key: Hex32 | None = None  # None until a site that asked to join gets a bulletin.
 
     @classmethod
-    def read(cls, kit: Path) -> "Manifest":
+    def read(cls, kit: Path) -> Manifest:
         if not (kit / MANIFEST).is_file():
             inside = sorted(str(manifest.parent) for manifest in kit.glob(f"*/{MANIFEST}"))
             hint = (
@@ -69,7 +68,7 @@ class Kit:
     bulletin: Bulletin
 
     @classmethod
-    def open(cls, path: Path, *roles: Role) -> "Kit":
+    def open(cls, path: Path, *roles: Role) -> Kit:
         """Open the kit at `path`, which must belong to one of `roles`."""
         manifest = Manifest.read(path)
         if manifest.role not in roles:
@@ -92,7 +91,7 @@ class Kit:
             )
         return cls(path, manifest, bulletin)
 
-    def reopen(self) -> "Kit":
+    def reopen(self) -> Kit:
         """This kit as it is now, with any bulletin that has been applied since."""
         return Kit.open(self.path, self.manifest.role)
 
@@ -124,10 +123,10 @@ class Kit:
                 "with the whole kit in place."
             ) from None
 
-    def key(self, name: str, kind: type[Key]) -> Key:
+    def key[Key](self, name: str, kind: type[Key]) -> Key:
         try:
             key = serialization.load_pem_private_key(self.read(name), None)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             key = None
         if not isinstance(key, kind):
             raise SetupError(f"{self.path / name} is damaged or the wrong kind of key. {_RECOPY}")

@@ -50,7 +50,7 @@ def issued_by(authority: str, content: bytes) -> x509.Certificate | None:
     try:
         certificate = x509.load_pem_x509_certificate(content)
         certificate.verify_directly_issued_by(x509.load_pem_x509_certificate(authority.encode()))
-    except (ValueError, TypeError, InvalidSignature, x509.InvalidVersion):
+    except ValueError, TypeError, InvalidSignature, x509.InvalidVersion:
         return None
     return certificate
 

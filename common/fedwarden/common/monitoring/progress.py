@@ -23,7 +23,7 @@ def read(state: Path) -> wire.Waiting | None:
     """The present wait; None unless the party is running and in touch with the coordinator."""
     try:
         content = json.loads((state / FILE).read_bytes())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     if (age := abs(time.time() - content["time"])) > STALE_SECONDS:
         return None

@@ -69,7 +69,7 @@ class HangUp:
 
 
 Effect = Append | Write | Delete | Log | SendUp | SendDown | HangUp
-Effects = Generator[Effect, None, None]
+Effects = Generator[Effect]
 
 
 class Store(Protocol):

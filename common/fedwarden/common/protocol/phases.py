@@ -143,7 +143,7 @@ def piece_sizes(history: History, vector: int) -> list[int]:
     return [samples.sealed_bytes(sample_size(history, vector))]
 
 
-def piece_kind(vector: "wire.Vector.ValueType") -> str:
+def piece_kind(vector: wire.Vector.ValueType) -> str:
     name = wire.Vector.Name(vector) if vector in wire.Vector.values() else "unknown"
     return f"{name.lower()} piece"
 

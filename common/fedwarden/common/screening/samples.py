@@ -42,7 +42,7 @@ def unseal(secret: bytes, context: bytes, sealed: bytes, count: int) -> NDArray[
     """A sample. One that does not open, or is not finite, counts as zeros."""
     try:
         plain = _cipher(secret).decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], context)
-    except (InvalidTag, ValueError):
+    except InvalidTag, ValueError:
         plain = b""
     sample = np.frombuffer(plain if len(plain) == 4 * count else bytes(4 * count), "<f4")
     return sample if np.isfinite(sample).all() else np.zeros(count, np.float32)

@@ -9,11 +9,11 @@ import os
 import struct
 import tempfile
 import threading
+from compression import zstd
 from typing import Any
 
 import numpy as np
 import tenseal.sealapi as seal
-import zstandard
 from numpy.typing import NDArray
 
 from fedwarden.common.errors import PeerError
@@ -68,7 +68,6 @@ class _Wire:
         self.fresh = _frame(ciphertext, DEGREE, len(self.generator) + SEED_BYTES)
         self.summed = _frame(ciphertext, 2 * DEGREE)
         self.plain = _frame(struct.pack("<5Qd", 0, 0, 0, 0, DEGREE, 1), DEGREE)
-        self._zstd = zstandard.ZstdDecompressor()
         # A file without a name: in memory on Linux, so that no plaintext touches a disk.
         if hasattr(os, "memfd_create"):
             self._file = os.fdopen(os.memfd_create("seal"), "r+b", buffering=0)
@@ -99,7 +98,7 @@ class _Wire:
         self._file.seek(0)
         source.save(self._path)
         saved = os.pread(self._file.fileno(), 2 * SUM_BYTES, _HEADER_BYTES)
-        return self._zstd.decompressobj().decompress(saved)[len(frame) - _HEADER_BYTES :]
+        return zstd.ZstdDecompressor().decompress(saved)[len(frame) - _HEADER_BYTES :]
 
 
 _threads = threading.local()

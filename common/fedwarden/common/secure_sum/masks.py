@@ -40,7 +40,7 @@ class Pair:
     secret: bytes
 
     @classmethod
-    def of(cls, member: str, key: X25519PrivateKey, peer: str, peer_key: bytes) -> "Pair":
+    def of(cls, member: str, key: X25519PrivateKey, peer: str, peer_key: bytes) -> Pair:
         # Several public keys give one shared secret (RFC 7748, section 7). Without both names and
         # both keys in here, a member could announce an equivalent of someone else's key, so that
         # two of the victim's masks were equal and cancelled.

@@ -81,7 +81,7 @@ def run(experiment: Experiment, spec: ArmSpec, cache: Path, device: str) -> ArmR
 class _Site(RepeatableLearner):
     """A site whose update the run supplies."""
 
-    def __init__(self, run: "_Run", setup: Setup, kit: Kit) -> None:
+    def __init__(self, run: _Run, setup: Setup, kit: Kit) -> None:
         self._run = run
         super().__init__(setup.make_task, kit, setup.device)
 

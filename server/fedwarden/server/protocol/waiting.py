@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass
-from typing import TypeVar
 
 from fedwarden.common.ledger import decisions
 from fedwarden.common.ledger.steps import TRAINING
@@ -28,9 +27,8 @@ class Wait:
     paused: bool = False
 
 
-Result = TypeVar("Result")
 # A script yields effects, and a `Wait` whenever it needs more. It is resumed after every event.
-Script = Generator[Effect | Wait, None, Result]
+type Script[Result] = Generator[Effect | Wait, None, Result]
 Names = Callable[[], set[str]]
 Handler = Callable[["Waiter", Phase], Script[None]]  # The coordinator's part in one phase.
 

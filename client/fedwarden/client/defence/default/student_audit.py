@@ -38,7 +38,9 @@ MAX_LABELS = 12  # Beyond this, a short inversion picks the labels that get a fu
 JUDGING_INPUTS, RANKING_INPUTS, SOURCE_INPUTS = 128, 16, 8
 # A student knows less of a label that its site hardly has, so evidence on one counts for this much.
 UNFAMILIAR = 0.6
-ACCUSED = 2.5  # And so much on a label that has had a backdoor, of which little may be back or left.
+ACCUSED = (
+    2.5  # And so much on a label that has had a backdoor, of which little may be back or left.
+)
 
 
 @dataclass(frozen=True)
