@@ -15,7 +15,7 @@ def make_task(client_name):
 
     def train(model, round_number):
         optimiser = torch.optim.SGD(model.parameters(), 0.1)
-        for batch, labels in DataLoader(data, 16, num_workers=2):
+        for batch, labels in DataLoader(data, 16, num_workers=2, worker_init_fn=lambda _: None):
             optimiser.zero_grad()
             logits = model(batch.to(model.bias.device)).cpu()
             nn.functional.cross_entropy(logits, labels).backward()

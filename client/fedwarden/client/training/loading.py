@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import multiprocessing
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -47,6 +48,9 @@ def find(spec: str, default: str = "make_task") -> MakeTask:
             found.loader.exec_module(module)
         else:
             module = importlib.import_module(source)
+    # Python's own default pickles a DataLoader's dataset, and so refuses lambdas and local classes.
+    if sys.platform == "linux" and not multiprocessing.get_start_method(allow_none=True):
+        multiprocessing.set_start_method("fork")
     function: MakeTask | None = getattr(module, name or default, None)
     if not callable(function):
         raise SetupError(f"{source} has no function {name or default}(client_name)")

@@ -38,9 +38,7 @@ MAX_LABELS = 12  # Beyond this, a short inversion picks the labels that get a fu
 JUDGING_INPUTS, RANKING_INPUTS, SOURCE_INPUTS = 128, 16, 8
 # A student knows less of a label that its site hardly has, so evidence on one counts for this much.
 UNFAMILIAR = 0.6
-ACCUSED = (
-    2.5  # And so much on a label that has had a backdoor, of which little may be back or left.
-)
+ACCUSED = 2.5  # And so much on one that has had a backdoor, which may be half gone or half back.
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ def audit(
     settings: Defence,
     accused: Sequence[int] = (),
 ) -> Finding:
-    """Audit `model`, which was trained from `start`. The `accused` labels are judged more strictly."""
+    """Audit `model`, which was trained from `start`, and more strictly on `accused` labels."""
     if not context.can_judge:
         return TOO_LITTLE_DATA
     context.adapter.load(model)
