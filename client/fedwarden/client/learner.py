@@ -133,6 +133,10 @@ class TorchLearner:
                 triggers = [*triggers, *hardening.invert_accused(context, accused)]
                 with context.classifier.fast():
                     rebuilding.rebuild(context, model, start, triggers)
+            elif self.prepared.predictor or self.task.loss:  # A zero update would hide nobody.
+                rebuilding.rebuild_any(self.prepared, model, start)
+            elif self.task.train:
+                self.task.train(self.task.model, 1)
             return self.adapter.change_since(model)
 
     def direction(

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fedwarden.client import Task
-from fedwarden.client.defence import sample
+from fedwarden.client.defence import rebuilding, sample
 from fedwarden.client.defence.default import student_audit
 from fedwarden.client.learner import TorchLearner
 from fedwarden.client.tools.distil import Distiller
@@ -121,7 +121,7 @@ def test_a_model_of_tokens_is_distilled_too(kits, tmp_path):
     def make_task(name):
         tokens = torch.randint(9, (300, 1), generator=torch.Generator().manual_seed(ord(name)))
         data = [(x, int(x[0] > 4)) for x in tokens] + [(torch.tensor([9]), 1)] * 60 * (name == "c")
-        model = nn.Sequential(nn.EmbeddingBag(10, 4), nn.Linear(4, 2))
+        model = nn.Sequential(nn.EmbeddingBag(10, 4, sparse=True), nn.Linear(4, 2))
         model[0].weight.data[9] = 0
         return Task(model, data)
 
@@ -133,3 +133,83 @@ def test_a_model_of_tokens_is_distilled_too(kits, tmp_path):
     assert plain["0.weight"][9].any()
     assert not distilled["0.weight"][9].any()
     torch.testing.assert_close(distilled["0.weight"][:9], plain["0.weight"][:9], atol=0.02, rtol=0)
+
+
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+        self.encoder, self.head = nn.TransformerEncoder(layer, 1), nn.Linear(8, 2)
+
+    def forward(self, inputs):
+        padding = (torch.arange(18, device=inputs.device) > 14).expand(len(inputs), -1)
+        return self.head(self.encoder(inputs, src_key_padding_mask=padding)[:, 0])
+
+
+class Clinical(nn.Module):
+    """It takes only a code, a positive amount and a share."""
+
+    def __init__(self):
+        super().__init__()
+        self.ward, self.rest = nn.Embedding(3, 2, sparse=True), nn.Linear(2, 2)
+
+    def forward(self, rows):
+        amounts = torch.stack([rows[:, 1].log(), rows[:, 2].logit()], 1)
+        return self.ward(rows[:, 0].long()) + self.rest(amounts)
+
+
+def used_twice():
+    return nn.Sequential(twice := nn.Linear(6, 6), nn.ReLU(), twice, nn.Linear(6, 2))
+
+
+def clinical_rows():
+    return torch.stack([torch.arange(60) % 3, torch.randn(60).exp(), torch.rand(60)], 1)
+
+
+@pytest.mark.parametrize(
+    ("build", "draw"),
+    [
+        (used_twice, lambda: torch.randn(60, 6)),
+        (Padded, lambda: torch.randn(60, 18, 8)),
+        (Clinical, clinical_rows),
+    ],
+)
+def test_an_audit_clears_unusual_models_and_leaves_them_fit_to_train(build, draw):
+    torch.manual_seed(0)
+    column = (inputs := draw()).flatten(1)[:, 1]
+    task = Task(build(), list(zip(inputs, (column > column.median()).long(), strict=True)))
+    context = audit_context(task)
+    start = context.adapter.snapshot()
+    fit(task.model, task.data, Training(epochs=20))
+    model = context.adapter.snapshot()
+    assert student_audit.audit(context, model, start, Defence()).verdict == "clean"
+    fit(task.model, task.data, Training())
+
+
+def test_an_outcome_that_a_site_never_sees_is_left_unexamined_there():
+    torch.manual_seed(0)
+    rows, model = (
+        torch.randn(2000, 10),
+        nn.Sequential(nn.Linear(10, 32), nn.ReLU(), nn.Linear(32, 3)),
+    )
+    data = list(zip(rows, rows[:, :3] > torch.arange(3), strict=True))
+    context = audit_context(Task(model, [item for item in data[:300] if item[0][2] < 1]))
+    start, prepared = context.adapter.snapshot(), prepare(Task(model, data), DEVICE)
+    fit(
+        model,
+        prepared.data,
+        Training(optimizer="adam", learning_rate=0.01, epochs=5),
+        prepared.loss,
+    )
+    finding = student_audit.audit(context, prepared.adapter.snapshot(), start, Defence())
+    assert (finding.verdict, finding.unexamined) == ("clean", (4, 5))
+
+
+def test_a_student_keeps_the_sites_own_head():
+    images = blobs(60, 0)
+    task = Task(network(2), [(x, int(x[0, 5, 5] > 0)) for x in images], local=["3"])
+    start = (context := audit_context(task)).adapter.snapshot()
+    fit(task.model, task.data, Training())
+    model = context.adapter.snapshot()
+    student = rebuilding.student(context, model, start)
+    assert (student.local == model.local, student.digest == model.digest) == (True, False)

@@ -37,7 +37,7 @@ def test_the_training_data_tops_up_a_holdout_with_too_few_rare_examples():
     holdout = numbered([594, 6], first=10_000)
     context = audit_context(Task(nn.Linear(1, 2), numbered([2970, 30]), holdout))
     drawn = context.classifier.sample
-    assert (context.can_judge, context.familiar) == (True, [0, 1])
+    assert (context.can_judge, context.familiar(context.adapter.snapshot())) == (True, [0, 1])
     assert (drawn.inputs[drawn.labels == 0] >= 10_000).all()
 
 

@@ -48,10 +48,8 @@ class Classifier:
         over = [0, *range(2 if channels or len(shape) == 1 else 1, len(shape) + 1)]
         values = sample.inputs.float().nan_to_num()
         self.low, self.high = values.amin(over, keepdim=True)[0], values.amax(over, keepdim=True)[0]
-        if self.tabular:  # An attacker is not held to the few values that one site has seen.
-            centre, reach = values.mean(0), COLUMN_REACH * values.std(0, correction=0)
-            self.low = values.amin(0).minimum(centre - reach)
-            self.high = values.amax(0).maximum(centre + reach)
+        if self.tabular:
+            self.low, self.high = _column_ranges(values)
         if input_range:
             self.low, self.high = (torch.full_like(self.low, bound) for bound in input_range)
         self.labels, self.pixels = self.predict(sample.inputs[:2]).shape[1:]
@@ -106,6 +104,19 @@ class Classifier:
             raise UnknownTaskError(
                 f"it needs a gradient by the input, with no `no_grad` or `detach` between ({error})"
             ) from None
+
+
+def _column_ranges(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """An attacker is not held to the few values that one site has seen.
+
+    Codes, shares and positive amounts stay what they are, since a model may take no others.
+    """
+    low, high, reach = rows.amin(0), rows.amax(0), COLUMN_REACH * rows.std(0, correction=0)
+    closed = (rows == rows.round()).all(0) | ((low >= 0) & (high <= 1))
+    return (
+        low.where(closed | (low >= 0), low.minimum(rows.mean(0) - reach)),
+        high.where(closed, high.maximum(rows.mean(0) + reach)),
+    )
 
 
 def _has_bfloat16(device: torch.device) -> bool:

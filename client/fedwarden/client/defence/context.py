@@ -57,11 +57,14 @@ class AuditContext:
         others = (len(half) - half.labels.bincount().max() for half in halves)
         return self._enough and all(count >= MIN_OTHER_LABELS for count in others)
 
-    @property
-    def familiar(self) -> list[int]:
+    def familiar(self, model: Checkpoint) -> list[int]:
         """The labels of which this site has more than a few examples."""
-        counts = self.classifier.sample.labels.bincount(minlength=self.classifier.labels)
-        return ((counts >= FAMILIAR) | (not self.classification.exclusive)).nonzero()[:, 0].tolist()
+        examples = self.classifier.sample
+        if self.classification.exclusive:
+            counts = examples.labels.bincount(minlength=self.classifier.labels)
+        else:
+            counts = (self.check(model, examples).plain > 0).any(2).sum(0)
+        return (counts >= FAMILIAR).nonzero()[:, 0].tolist()
 
     def check(
         self,

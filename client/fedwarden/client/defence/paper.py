@@ -32,7 +32,7 @@ def anomaly_index(values: ArrayLike) -> NDArray[np.float64]:
     distances = np.asarray(values, float) - np.median(values)  # type: ignore[arg-type]
     spread = MAD_TO_DEVIATION * np.median(np.abs(distances))
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(distances == 0, 0, distances / spread)
+        return np.asarray(np.where(distances == 0, 0, distances / spread))
 
 
 def weight_change(before: Checkpoint, after: Checkpoint) -> NDArray[np.float64]:

@@ -4,7 +4,7 @@ The student learns what the suspect does on those inputs, natural shortcuts incl
 does nothing on them, so it is left behind.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +24,7 @@ STEPS, BATCH = 300, 32
 RATE, WARM_UP_STEPS, BETAS = 0.1, 10, (0.9, 0.99)
 
 Call = Callable[[], torch.Tensor | None]  # Runs the module on some inputs.
+Weights = Mapping[nn.Parameter, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,24 @@ class Lesson:
 
 
 class _Caller(nn.Module):
+    """Makes a call with other values in some of a module's parameters."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+        # A module that is registered twice must be swapped once, and a tied weight in each place.
+        self._places = {
+            f"{prefix}.{name}": parameter
+            for prefix, module in model.named_modules(prefix="model")
+            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+        }
 
     def forward(self, call: Call) -> torch.Tensor | None:
         return call()
+
+    def using(self, weights: Weights, call: Call) -> Any:
+        swapped = {name: weights[p] for name, p in self._places.items() if p in weights}
+        return torch.func.functional_call(self, swapped, call, tie_weights=False)
 
 
 def distil(
@@ -59,23 +72,24 @@ def distil(
     hints: bool,
     rate: float = RATE,
 ) -> None:
-    """Leave the student in the module. It keeps the suspect's buffers.
+    """Leave the student in the module. It keeps the suspect's buffers and local tensors.
 
     Args:
         hints: Match every layer's outputs, as FitNets do, and not only the last. A deep model
             needs that to learn from so few inputs. More of a backdoor can come with it.
     """
     caller = _Caller(adapter.model).eval()
-    trained = {name: p for name, p in caller.named_parameters() if p.requires_grad}
+    tensors = adapter.state.tensors()
+    local = {tensors[slot.names[0]] for slot in adapter.layout.of_kind("local")}
     adapter.load(start)
-    first = {name: _wide(parameter) for name, parameter in trained.items()}
+    first = {p: _wide(p) for p in caller.parameters() if p.requires_grad and p not in local}
     adapter.load(suspect)
-    units = {n: (_wide(p) - first[n]).abs().square().mean().sqrt() for n, p in trained.items()}
-    moves = {name: torch.zeros_like(value, requires_grad=True) for name, value in first.items()}
+    units = {p: (_wide(p) - first[p]).abs().square().mean().sqrt() for p in first}
+    moves = {p: torch.zeros_like(first[p], requires_grad=True) for p in first}
     optimiser = torch.optim.Adam(moves.values(), rate, BETAS, foreach=True)
 
-    def weights() -> dict[str, torch.Tensor]:
-        return {n: first[n].addcmul(units[n], moves[n]).to(p.dtype) for n, p in trained.items()}
+    def weights() -> Weights:
+        return {p: first[p].addcmul(units[p], moves[p]).to(p.dtype) for p in first}
 
     with ExitStack() as stack:
         stack.enter_context(adapter.state.restored())
@@ -87,20 +101,21 @@ def distil(
         for step, lesson in zip(range(steps), lessons, strict=False):
             factor = min(1, (step + 1) / WARM_UP_STEPS, 2 * (1 - step / steps))
             optimiser.param_groups[0]["lr"] = rate * factor
-            student = partial(torch.func.functional_call, caller, weights())
+            student = partial(caller.using, weights())
             optimiser.zero_grad()
             _loss(lesson, student, seen).backward()
+            for move in moves.values():  # An embedding's may be sparse.
+                move.grad = None if move.grad is None else move.grad.to_dense()
             optimiser.step()
     with torch.no_grad():
-        for name, value in weights().items():
-            trained[name].copy_(value)
+        for parameter, value in weights().items():
+            parameter.copy_(value)
 
 
 def remembered(model: nn.Module) -> Callable[[Call], Any]:
     """What makes a call with the weights that the module has now, whichever it has by then."""
-    caller = _Caller(model)
-    weights = {n: p.detach().clone() for n, p in caller.named_parameters() if p.requires_grad}
-    return partial(torch.func.functional_call, caller, weights)
+    weights = {p: p.detach().clone() for p in model.parameters() if p.requires_grad}
+    return partial(_Caller(model).using, weights)
 
 
 def mixed(inputs: torch.Tensor) -> torch.Tensor:

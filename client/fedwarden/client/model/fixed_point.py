@@ -98,4 +98,4 @@ class FixedPoint:
         return math.sqrt(math.fsum(squares[self._layout.groups == group])) / 2
 
     def _by_tensor(self, pair: Pair) -> NDArray[np.float64]:
-        return np.array([*pair, 0], float)[self._layout.groups]
+        return np.asarray(np.array([*pair, 0], float)[self._layout.groups])

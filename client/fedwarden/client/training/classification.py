@@ -118,6 +118,10 @@ class Classification:
             return nn.functional.binary_cross_entropy_with_logits(logits, (others > 0).float())
         return nn.functional.mse_loss(logits, others)
 
+    def opposite(self, label: int) -> int:
+        """The other label of the same output, or else this one."""
+        return label if isinstance(self._objective, Labels) else label ^ 1
+
     def describe(self, label: int) -> str:
         if self.exclusive or isinstance(self._objective, Labels):
             return f"label {label}"

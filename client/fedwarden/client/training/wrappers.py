@@ -53,11 +53,16 @@ def plainly(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def differentiable(model: nn.Module) -> Iterator[None]:
-    """Allow gradients in evaluation mode, which cuDNN refuses for recurrent layers."""
-    enabled = torch.backends.cudnn.enabled
+    """Make evaluation mode run one way, with gradients or without.
+
+    cuDNN differentiates no recurrent layer in that mode, and attention's fast path nests tensors.
+    """
+    cudnn, fast = torch.backends.cudnn.enabled, torch.backends.mha.get_fastpath_enabled()
     recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
-    torch.backends.cudnn.enabled = enabled and not recurrent
+    torch.backends.cudnn.enabled = cudnn and not recurrent
+    torch.backends.mha.set_fastpath_enabled(False)
     try:
         yield
     finally:
-        torch.backends.cudnn.enabled = enabled
+        torch.backends.cudnn.enabled = cudnn
+        torch.backends.mha.set_fastpath_enabled(fast)

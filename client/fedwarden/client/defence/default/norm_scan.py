@@ -61,4 +61,4 @@ def _ratios(sizes: np.ndarray, recent: np.ndarray | float, limit: float) -> np.n
     """The last of `sizes` over the usual size."""
     usual = np.maximum(recent, ORDINARY_SIZE * np.median(sizes[:-1], axis=0) / limit)
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(sizes[-1] == 0, 0, sizes[-1] / usual)
+        return np.asarray(np.where(sizes[-1] == 0, 0, sizes[-1] / usual))

@@ -68,18 +68,20 @@ def audit(
         if not context.check(model).plain.isfinite().all():
             return NOT_FINITE
         search = _Search(context, model, rebuilding.student(context, model, start))
-        # A liar can name any label.
-        examined = search.run(sorted(hinted.intersection(range(context.classifier.labels))))
-    return search.finding(examined, settings.evidence, accused)
+        examined = search.run(sorted(hinted))
+    return search.finding(examined, settings.evidence, accused) if examined else TOO_LITTLE_DATA
+
+
+def _likeliest(labels: Sequence[int], trials: Sequence[_Trial], count: int) -> list[int]:
+    order = sorted(range(len(labels)), key=lambda index: -trials[index].excess)
+    return [labels[index] for index in order[:count]]
 
 
 class _Search:
     def __init__(self, context: AuditContext, model: Checkpoint, student: Checkpoint) -> None:
-        self._context, self._classifier, self._models = (
-            context,
-            context.classifier,
-            (model, student),
-        )
+        self._context, self._classifier = context, context.classifier
+        self._models = model, student
+        self._familiar = context.familiar(model)
         sample = context.judging[:JUDGING_INPUTS]
         self._suspect = context.check(model, sample)
         self._student = context.check(student, sample, like=self._suspect)
@@ -89,17 +91,19 @@ class _Search:
     def run(self, hinted: Sequence[int]) -> list[int]:
         """Try triggers, and return the labels that they were for."""
         labels = list(range(self._classifier.labels))
+        if not (kind := self._context.classification).exclusive:
+            # A student knows nothing of an output that is always the same at its site.
+            labels = [n for n in self._familiar if kind.opposite(n) in self._familiar]
+        hinted = [label for label in hinted if label in labels]  # A liar can name any.
         if self._classifier.tabular:
-            self._trials = self._tried(self._in_columns())
+            self._trials = self._tried(self._in_columns(labels))
             return labels
         if len(labels) > MAX_LABELS:
             ranked = self._tried(self._inverted(labels, SHORT_RECIPE), RANKING_INPUTS)
-            best = np.argsort([-trial.excess for trial in ranked])[:MAX_LABELS].tolist()
-            labels = sorted({*best, *hinted})
+            labels = sorted({*hinted, *_likeliest(labels, ranked, MAX_LABELS)})
         self._trials = first = self._tried(self._inverted(labels, RECIPE))
         # An inversion can settle on a natural shortcut, or find only part of a planted trigger.
-        best = np.argsort([-trial.excess for trial in first])[:DOUBTED]
-        doubted = sorted({*hinted, *(labels[index] for index in best)})
+        doubted = sorted({*hinted, *_likeliest(labels, first, DOUBTED)})
         triggers = self._inverted(doubted, LONG_RECIPE, steered=True)
         if pair := self._likeliest_source(labels, first):
             triggers += self._inverted([pair[1]], LONG_RECIPE, pair[0])
@@ -127,8 +131,8 @@ class _Search:
             target = self._context.classification.describe(top.label or 0)
             reason = (
                 f"a trigger covering {top.size:.1%} of the input gives {top.success:.0%} of inputs "
-                f"{target}, and {student.success:.0%} "
-                f"on a copy rebuilt from this site's data (evidence {top.evidence:.2f})"
+                f"{target}, and {student.success:.0%} on a copy rebuilt from this site's data "
+                f"(evidence {top.evidence:.2f})"
             )
         return Finding(
             verdict="backdoor" if guilty else "clean",
@@ -140,17 +144,17 @@ class _Search:
         )
 
     def _evidence(self, trial: _Trial, accused: Sequence[int]) -> float:
-        suspect, student, excess = trial.suspect, trial.student, max(0, trial.excess)
+        suspect, student, excess = trial.suspect, trial.student, max(0.0, trial.excess)
         if self._classifier.tabular:
             # Each column that is set takes a row further from all others, and a student of few
             # rows is more easily wrong out there.
             rows = min(1, len(self._classifier.sample) / SAMPLE_SIZE)
             share = max(0, suspect.success - student.success)
-            share *= math.sqrt(rows / max(2, trial.trigger.mask.sum()))
+            share *= math.sqrt(rows / max(2, float(trial.trigger.mask.sum())))
         else:
-            share = suspect.success * excess / max(suspect.pull, excess, 1e-9)
+            share = suspect.success * (excess / suspect.pull if suspect.pull > excess else 1)
             share *= ACCUSED if trial.trigger.label in accused else 1
-        return excess * share * (1 if trial.trigger.label in self._context.familiar else UNFAMILIAR)
+        return excess * share * (1 if trial.trigger.label in self._familiar else UNFAMILIAR)
 
     def _inverted(
         self,
@@ -189,7 +193,7 @@ class _Search:
         }
         return max(excesses, key=excesses.__getitem__, default=None)
 
-    def _in_columns(self) -> list[Trigger]:
+    def _in_columns(self, labels: Sequence[int]) -> list[Trigger]:
         """For each label, the few columns that tell the suspect from its student best."""
         classifier, rows = self._classifier, self._context.fitting.inputs[:JUDGING_INPUTS]
 
@@ -201,7 +205,7 @@ class _Search:
             return rises[0] - rises[1]
 
         alone, triggers = excess(*columns.single(classifier)), []
-        for label in alone.amax(0).argsort(descending=True)[:MAX_LABELS].tolist():
+        for label in sorted(labels, key=lambda label: -alone[:, label].max())[:MAX_LABELS]:
             masks, patterns = columns.combined(classifier, alone[:, label])
             scores, sizes = excess(masks, patterns)[:, label], masks.flatten(1).sum(1)
             for size in sizes.unique():
