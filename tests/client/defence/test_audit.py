@@ -42,7 +42,7 @@ class Net(nn.Sequential):
 
 
 def make_task(client_name):
-    return Task(Net(2), table(2, seed=2))
+    return Task(Net(2), table(2, seed=3))
 
 
 def lineage(labels=4, shape=(40,), unit=1.0):
@@ -73,8 +73,8 @@ def audit(model, start, data, profile="default", accused=()):
 @pytest.mark.parametrize("profile", ["default", "paper"])
 def test_a_label_that_a_liar_made_up_does_not_crash_the_audit_of_a_repair(profile):
     start, clean, _ = lineage()
-    verdict = audit(clean, start, table(seed=2), profile).verdict
-    assert audit(clean, start, table(seed=2), profile, accused=[999_999]).verdict == verdict
+    verdict = audit(clean, start, table(seed=3), profile).verdict
+    assert audit(clean, start, table(seed=3), profile, accused=[999_999]).verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_a_label_that_a_liar_made_up_does_not_crash_the_audit_of_a_repair(profil
 )
 def test_any_number_of_labels_any_range_and_any_shape(labels, shape, unit):
     start, clean, planted = lineage(labels, shape, unit)
-    own = table(labels, shape, unit, seed=2)
+    own = table(labels, shape, unit, seed=3)
     finding = audit(planted, start, own)
     assert (finding.verdict, finding.labels) == ("backdoor", (labels - 1,))
     assert audit(clean, start, own).verdict == "clean"

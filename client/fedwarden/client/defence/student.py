@@ -85,8 +85,9 @@ def distil(
     first = {p: _wide(p) for p in caller.parameters() if p.requires_grad and p not in local}
     adapter.load(suspect)
     units = {p: (_wide(p) - first[p]).abs().square().mean().sqrt() for p in first}
-    moves = {p: torch.zeros_like(first[p], requires_grad=True) for p in first}
-    optimiser = torch.optim.Adam(moves.values(), rate, BETAS, foreach=True)
+    moves = {p: first[p].new_zeros(p.shape).requires_grad_() for p in first}
+    real = not any(map(torch.is_complex, first))
+    optimiser = torch.optim.Adam(moves.values(), rate, BETAS, fused=real)
 
     def weights() -> Weights:
         return {p: first[p].addcmul(units[p], moves[p]).to(p.dtype) for p in first}
@@ -105,7 +106,7 @@ def distil(
             optimiser.zero_grad()
             _loss(lesson, student, seen).backward()
             for move in moves.values():  # An embedding's may be sparse.
-                move.grad = None if move.grad is None else move.grad.to_dense()
+                move.grad = None if move.grad is None else move.grad.to_dense().contiguous()
             optimiser.step()
     with torch.no_grad():
         for parameter, value in weights().items():

@@ -50,7 +50,7 @@ class Classification:
 
     def __init__(self, predictor: Predictor, batch: Any, sample: Sequence[Any]) -> None:
         self.model, self._predictor = predictor.model, predictor
-        if not (objective := predictor.kind.objective):
+        if not isinstance(objective := predictor.kind.objective, Labels | YesOrNo | Regression):
             raise UnknownTaskError("what its outputs mean is not known")
         self._objective, self.exclusive = objective, bool(objective.labels)
         self.classes = objective.labels or 1

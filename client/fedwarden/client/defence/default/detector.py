@@ -27,9 +27,10 @@ class DefaultDetector(Detector):
         references: Sequence[Reference],
         accused: Sequence[int] = (),
     ) -> Finding:
-        finding = student_audit.audit(context, model, references[-1].model, self._settings, accused)
-        if finding.verdict == "clean" and references[0].round:
-            before, after = (context.quality(m).accuracy for m in (references[0].model, model))
+        start, previous = references[-1].model, references[0].model if references[0].round else None
+        finding = student_audit.audit(context, model, start, self._settings, accused, previous)
+        if finding.verdict == "clean" and previous:
+            before, after = (context.quality(m).accuracy for m in (previous, model))
             if before - after > RUINOUS_DROP:
                 reason = f"accuracy fell from {before:.0%} to {after:.0%}"
                 return finding.model_copy(update={"verdict": "ruined", "reason": reason})

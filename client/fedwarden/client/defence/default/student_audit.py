@@ -58,8 +58,14 @@ def audit(
     start: Checkpoint,
     settings: Defence,
     accused: Sequence[int] = (),
+    previous: Checkpoint | None = None,
 ) -> Finding:
-    """Audit `model`, which was trained from `start`, and more strictly on `accused` labels."""
+    """Audit `model`, which was trained from `start`, and more strictly on `accused` labels.
+
+    Args:
+        previous: The trained model before it or, for a splice, its base. The accused labels are
+            compared with that too, since a student can learn what is left of a backdoor.
+    """
     if not context.can_judge:
         return TOO_LITTLE_DATA
     context.adapter.load(model)
@@ -69,6 +75,8 @@ def audit(
             return NOT_FINITE
         search = _Search(context, model, rebuilding.student(context, model, start))
         examined = search.run(sorted(hinted))
+        if previous and (again := [label for label in accused if label in examined]):
+            search.compare_with(previous, again)
     return search.finding(examined, settings.evidence, accused) if examined else TOO_LITTLE_DATA
 
 
@@ -80,13 +88,10 @@ def _likeliest(labels: Sequence[int], trials: Sequence[_Trial], count: int) -> l
 class _Search:
     def __init__(self, context: AuditContext, model: Checkpoint, student: Checkpoint) -> None:
         self._context, self._classifier = context, context.classifier
-        self._models = model, student
         self._familiar = context.familiar(model)
-        sample = context.judging[:JUDGING_INPUTS]
-        self._suspect = context.check(model, sample)
-        self._student = context.check(student, sample, like=self._suspect)
-        self._as_student = remembered(context.adapter.model)
+        self._model, self._suspect = model, context.check(model, context.judging[:JUDGING_INPUTS])
         self._trials: list[_Trial] = []
+        self._refer_to(student)
 
     def run(self, hinted: Sequence[int]) -> list[int]:
         """Try triggers, and return the labels that they were for."""
@@ -111,6 +116,14 @@ class _Search:
         self._trials = first + self._tried(triggers)
         return labels
 
+    def compare_with(self, earlier: Checkpoint, labels: Sequence[int]) -> None:
+        """Try more triggers, with an earlier model in the student's place."""
+        self._refer_to(earlier)
+        if self._classifier.tabular:
+            self._trials += self._tried(self._in_columns(labels))
+        else:
+            self._trials += self._tried(self._inverted(labels, LONG_RECIPE, steered=True))
+
     def finding(self, examined: Sequence[int], threshold: float, accused: Sequence[int]) -> Finding:
         if not np.isfinite([trial.excess for trial in self._trials]).all():
             return NOT_FINITE
@@ -131,7 +144,7 @@ class _Search:
             target = self._context.classification.describe(top.label or 0)
             reason = (
                 f"a trigger covering {top.size:.1%} of the input gives {top.success:.0%} of inputs "
-                f"{target}, and {student.success:.0%} on a copy rebuilt from this site's data "
+                f"{target}, and {student.success:.0%} on the model that it is compared with "
                 f"(evidence {top.evidence:.2f})"
             )
         return Finding(
@@ -142,6 +155,11 @@ class _Search:
             scores=scores,
             triggers=[self._trials[index].trigger for index in guilty],
         )
+
+    def _refer_to(self, student: Checkpoint) -> None:
+        self._models = self._model, student
+        self._student = self._context.check(student, self._suspect.sample, like=self._suspect)
+        self._as_student = remembered(self._context.adapter.model)
 
     def _evidence(self, trial: _Trial, accused: Sequence[int]) -> float:
         suspect, student, excess = trial.suspect, trial.student, max(0.0, trial.excess)
