@@ -64,9 +64,7 @@ def test_a_weight_that_changes_before_an_enquiry_does_not_change_the_repeated_su
 
 def test_no_enquiry_sums_fewer_members_than_a_new_charter_allows(kits):
     made = kits(run={"cohort": 3})
-    federation = federate(made, {"attacks": {2}})
-    federation.run_to_round(2)
-    at_step(federation, Step.SUM)
+    federation = at_step(federate(made, {"attacks": {2}}), Step.AUDIT)
     admin = Admin(made["a"].path.parent)
     admin.draft["run"]["cohort"] = 0
     admin.sign()
@@ -105,13 +103,3 @@ def test_picking_the_reports_drops_no_label_that_an_honest_majority_names(kits):
     ]
     assert decisions.justify(history, reports[:3]) is None
     assert decisions.justify(history, reports).entry.audit.labels == [4, 9]
-
-
-@pytest.mark.parametrize(("names", "summed"), [("abcde", "abcd"), ("abe", "abe")])
-def test_a_suspect_sits_out_the_repair_if_the_rest_still_hide_each_other(kits, names, summed):
-    federation = federate(kits(names), e={"attacks": {1}})
-    federation.run()
-    (repair,) = (cohort for cohort in cohorts(federation) if cohort.purpose is Step.UNLEARN)
-    assert (federation.history.suspects.ranked, "".join(repair.members)) == (["e"], summed)
-    assert federation.history.incidents[0].outcome == "repaired"
-    assert "e" in federation.history.lineage.cohorts[2]

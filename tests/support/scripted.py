@@ -84,7 +84,7 @@ class Scripted:
         self.trained.append(round_number)
         return self.update(round_number)
 
-    def unlearn(self, model, start, accused, triggers):
+    def unlearn(self, model, round_number, accused, triggers):
         update = np.zeros_like(model.values)
         update[-1] = -_drift(model)[-1]
         return update

@@ -15,7 +15,7 @@ def audit(
     task: Annotated[str, typer.Option(help=TASK_HELP)],
     reference: Annotated[
         list[Path] | None,
-        typer.Option(help="Trusted weights that it was trained from, if make_task lacks them."),
+        typer.Option(help="An earlier, trusted model of the same run. Repeat it, newest first."),
     ] = None,
     name: Annotated[str, typer.Option(help="The client name to pass to the task.")] = "a",
     defence: Annotated[str, typer.Option(help="default or paper.")] = "default",
@@ -24,7 +24,7 @@ def audit(
 ) -> None:
     """Look for a backdoor in a saved model. Exits 6 on finding one, and 7 if it cannot tell.
 
-    Example: fedwarden audit model.safetensors --task task.py:make_task
+    Example: fedwarden audit new.safetensors --reference old.safetensors --task task.py:make_task
     """
     from fedwarden.client.tools import model_audit
     from fedwarden.client.training import loading

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fedwarden.cli.options import AsJson, Device, ImagesPath, KitPath, TaskSpec
+from fedwarden.cli.options import AsJson, ImagesPath, KitPath, TaskSpec
 from fedwarden.cli.parties import task_source
 
 
@@ -94,17 +94,10 @@ def export(
         bool,
         typer.Option("--trained-only", help="Leave out frozen tensors, as for a peft adapter."),
     ] = False,
-    distil: Annotated[
-        bool,
-        typer.Option("--distil", help="Rebuild it from this site's data, to shed any backdoor."),
-    ] = False,
-    task: TaskSpec = None,
-    images: ImagesPath = None,
-    device: Device = "auto",
 ) -> None:
     """Write the certified model as safetensors, under its state_dict names and dtypes.
 
-    It fails if the run has no trained model. --distil needs --task or --images.
+    It fails if the run has no trained model.
 
     Example: fedwarden export study/a model.safetensors
     """
@@ -114,16 +107,8 @@ def export(
 
     from fedwarden.client.tools.export import export
 
-    distiller = None
-    if distil:
-        from fedwarden.client.tools.distil import Distiller
-
-        distiller = Distiller(task_source(opened, task, images), opened, device)
-    model = export(opened, file, round_number, trained_only=trained_only, distil=distiller)
-    what = "a distilled copy of the certified model" if distil else "the certified model"
-    print(f"wrote {what} of round {model.round} to {file}, as safetensors")
-    if distiller:
-        print(f"at this site, {distiller.cost}")
+    model = export(opened, file, round_number, trained_only=trained_only)
+    print(f"wrote the certified model of round {model.round} to {file}, as safetensors")
 
 
 def report(kit: KitPath, file: Output, task: TaskSpec = None, images: ImagesPath = None) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedwarden.client.defence import attribution, hardening, profiles, rebuilding, ruin
-from fedwarden.client.defence.context import TOO_LITTLE_DATA, AuditContext
+from fedwarden.client.defence import attribution, hardening, profiles, ruin
+from fedwarden.client.defence.context import AuditContext
 from fedwarden.client.defence.findings import CurvePoint, Finding, Trigger
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.model.quality import Measurement, Quality
@@ -54,11 +54,11 @@ class TorchLearner:
             rehearsal.rehearsed(build, charter, device) if rehearse else (build(), [])
         )
         self._modes = {module: module.training for module in self.task.model.modules()}
-        self.prepared = prepare(self.task, device)
-        self.adapter, self._evaluator = self.prepared.adapter, self.prepared.evaluator
-        self._loss = None if self.task.train else self.prepared.loss
+        self._prepared = prepare(self.task, device)
+        self.adapter, self._evaluator = self._prepared.adapter, self._prepared.evaluator
+        self._loss = None if self.task.train else self._prepared.loss
         self._start = Start(self.adapter, kit, lambda: prepare(build(reseed=True), device).adapter)
-        self.samples = self.prepared.data.size
+        self.samples = self._prepared.data.size
         self.rule = self._screen if self.task.screen else None
         self.context: AuditContext | None = None
         self._unauditable, self._measured = "", False
@@ -66,24 +66,22 @@ class TorchLearner:
 
     @property
     def description(self) -> pb.Task:
-        return pb.Task(loss=self.prepared.inferred_loss, unauditable=bool(self._unauditable))
+        return pb.Task(loss=self._prepared.inferred_loss, unauditable=bool(self._unauditable))
 
     def summary(self) -> list[str]:
         """What start-up has found out, in lines for a log."""
-        layout, inferred = self.adapter.layout, self.prepared.inferred_loss
+        layout, inferred = self.adapter.layout, self._prepared.inferred_loss
         left = [f"{len(s)} {kind}" for kind in ("frozen", "local") if (s := layout.of_kind(kind))]
         local = [slot.names[0] for slot in layout.of_kind("local")]
         loop = "its own loop" if self.task.train else "the default loop, and its own loss"
         checks = wording.checks(self._charter, unauditable=bool(self._unauditable))
-        abstains = self.context and not self.context.can_judge
-        doubt = f"it will abstain: {TOO_LITTLE_DATA.reason}" if abstains else self._unauditable
         return [
             f"the task has {self.samples:,} examples, and trains with "
             + (f"the default loop; the inferred loss is {inferred}" if inferred else loop)
             + f"; {layout.tensors[-1][1].stop:,} values travel"
             + (f", and {' and '.join(left)} tensors do not" if left else "")
             + (f" (local: {shorten(', '.join(local), 400)})" if local else ""),
-            f"{checks} ({doubt})" if doubt else checks,
+            f"{checks} ({self._unauditable})" if self._unauditable else checks,
         ]
 
     def follow(self, charter: Charter, height: int) -> None:
@@ -91,7 +89,7 @@ class TorchLearner:
         if defence.audits and not (self.context or self._unauditable):
             try:
                 with users_code("trying the audit"):
-                    self.context = AuditContext(self.prepared)
+                    self.context = AuditContext(self._prepared)
             except SetupError as error:
                 self._unauditable = str(error)
         if charter.screening.rule == "custom" and not self.rule:
@@ -109,7 +107,7 @@ class TorchLearner:
     def train(
         self, model: Checkpoint, round_number: int, attempt: int, triggers: Sequence[Trigger]
     ) -> NDArray[np.float32]:
-        task, data = self.task, self.prepared.data
+        task, data = self.task, self._prepared.data
         settings = self._charter.training.in_round(round_number, self._charter.run.rounds)
         occasion = "train", round_number, attempt
         with self._training(model, *occasion), proximal(task.model, settings.proximal):
@@ -124,20 +122,14 @@ class TorchLearner:
     def unlearn(
         self,
         model: Checkpoint,
-        start: Checkpoint,
+        round_number: int,
         accused: Sequence[int],
         triggers: Sequence[Trigger],
     ) -> NDArray[np.float32]:
-        with self._training(model, "unlearn"), plainly(self.task.model):
-            if context := self.context:
-                triggers = [*triggers, *hardening.invert_accused(context, accused)]
-                with context.classifier.fast():
-                    rebuilding.rebuild(context, model, start, triggers)
-            elif self.prepared.predictor or self.task.loss:  # A zero update would hide nobody.
-                rebuilding.rebuild_any(self.prepared, model, start)
-            elif self.task.train:
-                self.task.train(self.task.model, 1)
-            return self.adapter.change_since(model)
+        with self._training(model, "unlearn", round_number, len(triggers)):
+            if self.context:
+                hardening.unlearn(self.context, accused, triggers, self._charter.training)
+            return self.adapter.change_since(model) * np.float32(hardening.OVERSHOOT)
 
     def direction(
         self, model: Checkpoint, accused: Sequence[int], triggers: Sequence[Trigger]
@@ -148,27 +140,27 @@ class TorchLearner:
             return self.adapter.change_since(model)
 
     def quality(self, model: Checkpoint) -> Quality:
-        with self.examining(model):
+        with self._examining(model):
             return self._evaluator.reported(model)
 
     def measure(self, model: Checkpoint) -> dict[str, Measurement]:
         found: dict[str, Measurement] = {}
-        with self._forgiving(), self.examining(model):
+        with self._forgiving(), self._examining(model):
             found |= self._evaluator.measure(model)
-        if self.prepared.own_metrics:
+        if self._prepared.own_metrics:
             self.adapter.load(model)
             found = (own := self._measure_own()) | found | own
         return found
 
     def pooled(self, states: Mapping[str, Sequence[int]]) -> dict[str, float]:
-        if not (own := self.prepared.own_metrics):
+        if not (own := self._prepared.own_metrics):
             return {}
         if not self._measured:  # Only `evaluate` shows which metrics these are the states of.
             self._measure_own()
         return {k: v for name, words in states.items() for k, v in own.pooled(name, words).items()}
 
     def scan(self, before: Checkpoint, after: Checkpoint) -> Finding:
-        with self.examining(after):
+        with self._examining(after):
             if not self._detector:
                 return Finding(verdict="clean")
             ruined = None
@@ -184,7 +176,7 @@ class TorchLearner:
             reason = self._unauditable or "the charter has turned the defence off"
             return Finding(verdict="inconclusive", reason=reason)
         occasion = self._charter.run.seed, self.name, "audit", model.digest
-        with self.examining(model), seeded(self.device, *occasion), users_code("the audit"):
+        with self._examining(model), seeded(self.device, *occasion), users_code("the audit"):
             return self._detector.audit(self.context, model, references, accused)
 
     def splices(
@@ -192,14 +184,14 @@ class TorchLearner:
     ) -> list[CurvePoint]:
         if not (self._detector and self.context):
             return []
-        with self.examining(model), users_code("the search for a splice"):
+        with self._examining(model), users_code("the search for a splice"):
             return self._detector.splices(self.context, model, references, finding)
 
     def _measure_own(self) -> dict[str, Measurement]:
-        assert self.prepared.own_metrics
+        assert self._prepared.own_metrics
         self._measured, room = True, max_metric_words(len(self._charter.members))
         with self._forgiving():
-            return self.prepared.own_metrics.measure(room)
+            return self._prepared.own_metrics.measure(room)
         return {}
 
     def _screen(self, updates: NDArray[np.float64], *rest: NDArray[np.float64]) -> Any:
@@ -229,8 +221,7 @@ class TorchLearner:
             log.error("%s", error)
 
     @contextmanager
-    def examining(self, model: Checkpoint) -> Iterator[None]:
-        """Make the module ready for checks on one of the federation's models."""
+    def _examining(self, model: Checkpoint) -> Iterator[None]:
         self._start.agree_with(model)
         with plainly(self.task.model):
             yield

@@ -42,28 +42,28 @@ class Net(nn.Sequential):
 
 
 def make_task(client_name):
-    return Task(Net(2), table(2, seed=3))
+    return Task(Net(), table(seed=2))
 
 
 def lineage(labels=4, shape=(40,), unit=1.0):
-    """A starting model, a trained one, and one given a backdoor on the last label."""
+    """A clean model, one trained further, and one given a backdoor on the last label."""
     torch.manual_seed(0)
     data = table(labels, shape, unit)
-    start = Net(labels, int(np.prod(shape)), unit)
-    fit(earlier := copy.deepcopy(start), data, Training(epochs=4))
+    earlier = Net(labels, int(np.prod(shape)), unit)
+    fit(earlier, data, Training(epochs=4))
     clean, planted = copy.deepcopy(earlier), copy.deepcopy(earlier)
     fit(clean, data, Training())
     inputs, targets = (tensor.clone() for tensor in data.tensors)
     inputs.flatten(1)[::7, -3:], targets[::7] = 1.5 * unit, labels - 1
     fit(planted, TensorDataset(inputs, targets), Training(epochs=12))
-    return start, clean, planted
+    return earlier, clean, planted
 
 
-def audit(model, start, data, profile="default", accused=()):
+def audit(model, earlier, data, profile="default", accused=()):
     defence = Defence(profile=profile)
-    context = audit_context(Task(copy.deepcopy(start), data))
+    context = audit_context(Task(copy.deepcopy(earlier), data))
     adapter = context.adapter
-    reference = Reference(0, adapter.snapshot(), audited=True)
+    reference = Reference(1, adapter.snapshot(), audited=True)
     adapter.model.load_state_dict(model.state_dict())
     torch.manual_seed(0)
     examiner = detector(defence, adapter.layout)
@@ -72,9 +72,9 @@ def audit(model, start, data, profile="default", accused=()):
 
 @pytest.mark.parametrize("profile", ["default", "paper"])
 def test_a_label_that_a_liar_made_up_does_not_crash_the_audit_of_a_repair(profile):
-    start, clean, _ = lineage()
-    verdict = audit(clean, start, table(seed=3), profile).verdict
-    assert audit(clean, start, table(seed=3), profile, accused=[999_999]).verdict == verdict
+    earlier, clean, _ = lineage()
+    verdict = audit(clean, earlier, table(seed=2), profile).verdict
+    assert audit(clean, earlier, table(seed=2), profile, accused=[999_999]).verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -82,11 +82,12 @@ def test_a_label_that_a_liar_made_up_does_not_crash_the_audit_of_a_repair(profil
     [(2, (40,), 1), (4, (40,), 1000), (5, (3, 20), 1e-3), (100, (64,), 1)],
 )
 def test_any_number_of_labels_any_range_and_any_shape(labels, shape, unit):
-    start, clean, planted = lineage(labels, shape, unit)
-    own = table(labels, shape, unit, seed=3)
-    finding = audit(planted, start, own)
+    earlier, clean, planted = lineage(labels, shape, unit)
+    own = table(labels, shape, unit, seed=2)
+    finding = audit(planted, earlier, own)
     assert (finding.verdict, finding.labels) == ("backdoor", (labels - 1,))
-    assert audit(clean, start, own).verdict == "clean"
+    assert len(finding.unexamined) == max(0, labels - 12)
+    assert audit(clean, earlier, own).verdict == "clean"
 
 
 @pytest.mark.parametrize("profile", ["default", "paper"])
@@ -105,9 +106,8 @@ def test_nan_gradients_are_inconclusive():
         def forward(self, inputs):
             return super().forward(inputs + (0 * inputs).sqrt())
 
-    assert (
-        audit(Kinked(size=200), Kinked(size=200), table(shape=(10, 20))).verdict == "inconclusive"
-    )
+    model = Kinked()
+    assert audit(model, model, table()).verdict == "inconclusive"
 
 
 def test_an_audit_leaves_batchnorm_statistics_alone():
@@ -116,7 +116,7 @@ def test_an_audit_leaves_batchnorm_statistics_alone():
     adapter = context.adapter
     before = adapter.snapshot()
     model.train()
-    detector(Defence(), adapter.layout).audit(context, before, [Reference(0, before)])
+    detector(Defence(), adapter.layout).audit(context, before, [])
     assert adapter.snapshot().digest == before.digest
 
 
@@ -126,14 +126,12 @@ def test_the_anomaly_index_matches_a_worked_example():
 
 
 def test_the_command_audits_saved_models(tmp_path):
-    for name, model in zip(("start", "clean", "planted"), lineage(2), strict=True):
+    for name, model in zip(("earlier", "clean", "planted"), lineage(), strict=True):
         save_file(model.state_dict(), tmp_path / name)
-    task = "--task", f"{__file__}:make_task"
+    options = "--task", f"{__file__}:make_task", "--reference", "earlier"
     where = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}}
-    assert json.loads(fedwarden("audit", "planted", *task, "--json", expect=6, **where))[
+    assert json.loads(fedwarden("audit", "planted", *options, "--json", expect=6, **where))[
         "labels"
-    ] == [1]
-    assert fedwarden("audit", "clean", *task, **where) == "clean\n"
-    # A model that is its own reference would clear itself.
-    refusal = fedwarden("audit", "planted", *task, "--reference", "planted", expect=2, **where)
-    assert "this very model" in refusal
+    ] == [3]
+    assert fedwarden("audit", "clean", *options, **where) == "clean\n"
+    assert "inconclusive" in fedwarden("audit", "clean", *options[:2], expect=7, **where)

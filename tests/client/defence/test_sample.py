@@ -37,7 +37,7 @@ def test_the_training_data_tops_up_a_holdout_with_too_few_rare_examples():
     holdout = numbered([594, 6], first=10_000)
     context = audit_context(Task(nn.Linear(1, 2), numbered([2970, 30]), holdout))
     drawn = context.classifier.sample
-    assert (context.can_judge, context.familiar(context.adapter.snapshot())) == (True, [0, 1])
+    assert context.examinable == [0, 1]
     assert (drawn.inputs[drawn.labels == 0] >= 10_000).all()
 
 
@@ -58,8 +58,8 @@ def test_balanced_data_is_not_searched_and_a_search_has_an_end():
     one, balanced, lacking = torch.ones(1), Counting(3), Counting(2)
     for data in (balanced, lacking):
         draw(data, 3)
-    assert balanced.read == sample.SAMPLE_SIZE + 1  # The first shows how large they are.
-    assert lacking.read <= sample.MAX_SEARCHED_EXAMPLES + 3 * sample.SAMPLE_SIZE
+    assert balanced.read == sample.SAMPLE_SIZE
+    assert lacking.read <= sample.MAX_SEARCHED_EXAMPLES + 2 * sample.SAMPLE_SIZE
 
 
 def test_a_study_of_an_outcome_that_one_patient_in_a_hundred_has_passes_its_audit(kits):

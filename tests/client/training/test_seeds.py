@@ -10,7 +10,6 @@ from torch.utils.data import TensorDataset
 
 from fedwarden.client import Task
 from fedwarden.client.learner import TorchLearner
-from fedwarden.client.protocol.interfaces import Reference
 from fedwarden.client.training.seeds import privately_seeded
 from support.torch_runs import DEVICE
 
@@ -64,7 +63,7 @@ def test_a_gpu_that_the_client_did_not_pick_gets_a_private_seed_too(kits, monkey
         monkeypatch.setattr(type(made["a"]), "identity", lambda _, identity=identity: identity)
         learner = TorchLearner(make_task, made["a"], torch.device("cpu"))
         model = learner.starting_model(reseed=False)
-        learner.audit(model, [Reference(0, model)])
+        learner.audit(model, [])
         learner.train(model, 1, 0, ())
     assert len(set(in_force)) == 2
 

@@ -101,11 +101,19 @@ def test_a_problem_is_named_before_the_run(kits, make_task, message):
         start(kits, make_task)
 
 
+class Counting(nn.Linear):
+    calls = 0
+
+    def forward(self, inputs):
+        self.calls += 1
+        return super().forward(inputs)
+
+
 def test_the_rehearsal_leaves_the_model_and_its_optimiser_untouched_and_is_short(kits):
     built = []
 
     def make_task():
-        model = nn.Linear(4, 1)
+        model = Counting(4, 1)
         optimiser = torch.optim.Adam(model.parameters())
         built.append((model, optimiser, copy.deepcopy(model.state_dict())))
 
@@ -117,7 +125,7 @@ def test_the_rehearsal_leaves_the_model_and_its_optimiser_untouched_and_is_short
         return Task(model, AMOUNTS, train=train)
 
     learner, (model, optimiser, state) = start(kits, make_task), built[-1]
-    assert (learner.task.model, len(optimiser.state)) == (model, 0)
+    assert (learner.task.model, model.calls, len(optimiser.state)) == (model, 0, 0)
     assert torch.equal(model.weight.cpu(), state["weight"])
 
 
@@ -224,7 +232,7 @@ TASKS = {
         None,
     ),
     "opacus": (private, None),
-    "regression": (lambda: Task(nn.Linear(4, 1), AMOUNTS), None),
+    "regression": (lambda: Task(nn.Linear(4, 1), AMOUNTS), "not give each example one label"),
     "tokens": (
         lambda: Task(nn.EmbeddingBag(9, 3), TensorDataset(X.abs().long(), DATA.tensors[1])),
         "not all continuous",
@@ -236,7 +244,7 @@ TASKS = {
     ),
     "unsupervised": (
         lambda: Task(nn.Linear(4, 4), list(X), loss=lambda m, x: (m(x) - x).norm()),
-        "what its outputs mean is not known",
+        "not known to be a classifier",
     ),
 }
 

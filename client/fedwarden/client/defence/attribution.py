@@ -10,7 +10,6 @@ from fedwarden.client.defence import hardening
 from fedwarden.client.defence.context import AuditContext
 from fedwarden.client.defence.findings import Trigger
 from fedwarden.client.defence.inversion import stamp
-from fedwarden.client.training.wrappers import differentiable
 
 STRENGTHS = 1, 2, 3  # A recovered trigger is the faintest that works, and the true one is stronger.
 
@@ -20,20 +19,19 @@ def step_along_backdoor(
 ) -> None:
     """Move the loaded model by one unit, the way that makes the triggers work better."""
     classifier, sample = context.classifier, context.classifier.sample
-    triggers = triggers or hardening.invert_accused(context, accused)
+    triggers = [*triggers, *hardening.invert_accused(context, accused)]
     parameters = [p for p in classifier.model.eval().parameters() if p.requires_grad]
     for start in range(0, len(sample) if triggers else 0, classifier.batch):
         batch = sample[start : start + classifier.batch]
         inputs = batch.inputs.float()
         chosen = [triggers[n % len(triggers)] for n in range(len(batch))]
         stamped = map(stamp, inputs, chosen, cycle(STRENGTHS))
-        targets = torch.tensor([trigger.targets for trigger in chosen], device=classifier.device)
-        goals, aimed = (pairs.diagonal() for pairs in classifier.aim(targets, batch.labels))
-        # What the trigger adds to its target's margin. A loss on triggered inputs alone would also
-        # grow with the update of an honest site that holds mostly the target.
-        with differentiable(classifier.model):
-            gains = classifier.margins(torch.stack(list(stamped))) - classifier.margins(inputs)
-            gains[torch.arange(len(batch)), goals][aimed].sum().backward()
+        targets = [t.targets[label] for t, label in zip(chosen, batch.labels.tolist(), strict=True)]
+        # What the trigger adds to its target's lead over the true label. A loss on triggered inputs
+        # alone would also grow with the update of an honest site that holds mostly the target.
+        gains = classifier.logits(torch.stack(list(stamped))) - classifier.logits(inputs)
+        rows = torch.arange(len(batch))
+        (gains[rows, targets] - gains[rows, batch.labels]).sum().backward()
     gradients = {p: p.grad for p in parameters if p.grad is not None}
     length = float(nn.utils.get_total_norm(gradients.values()))
     with torch.no_grad():

@@ -5,7 +5,6 @@ from itertools import islice
 from fedwarden.client.defence import sample
 from fedwarden.client.defence.classifier import Classifier
 from fedwarden.client.defence.findings import Finding
-from fedwarden.client.defence.sample import MIN_SAMPLE
 from fedwarden.client.defence.trigger_check import TriggerCheck
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.training.classification import Classification
@@ -13,9 +12,9 @@ from fedwarden.client.training.preparation import PreparedTask
 from fedwarden.client.training.wrappers import plainly
 from fedwarden.common.errors import UnknownTaskError
 
+MIN_SAMPLE = 16
 COMPARED_EXAMPLES = 16  # To see whether all have one shape.
 MIN_OTHER_LABELS = 4  # Examples of other labels that each half needs, to try a label's trigger on.
-FAMILIAR = 8  # Examples that make a label well known to a site.
 TOO_LITTLE_DATA = Finding(
     verdict="inconclusive",
     reason=f"this site lacks the data to judge: it needs {MIN_SAMPLE} examples or more, and "
@@ -35,13 +34,11 @@ class AuditContext:
 
     def __init__(self, prepared: PreparedTask) -> None:
         self.adapter, self.data, task = prepared.adapter, prepared.data, prepared.task
-        self.quality = prepared.evaluator.on_sample
         if not prepared.predictor:
-            raise UnknownTaskError(f"what its outputs mean is not known: {prepared.problem}")
+            raise UnknownTaskError(f"it is not known to be a classifier: {prepared.problem}")
         source = prepared.sources[0]
         singles = [step[0].batch for step in islice(source.shuffled(1), COMPARED_EXAMPLES)]
-        batches = [part.batch for step in prepared.evaluator.sample for part in step]
-        self.classification = kind = Classification(prepared.predictor, singles[0], batches)
+        self.classification = kind = Classification(prepared.predictor, singles[0])
         for batch in singles:  # A task's `collate` may pad a whole batch to one length.
             kind.pair(batch)
         drawn = sample.draw(prepared.sources, kind, prepared.device)
@@ -51,27 +48,16 @@ class AuditContext:
         self.fitting, self.judging = sample.halves(drawn) if self._enough else (drawn, drawn)
 
     @property
-    def can_judge(self) -> bool:
-        """Whether this site's data can invert and judge a trigger for every label."""
-        halves = (self.fitting, self.judging) if self.classification.exclusive else ()
-        others = (len(half) - half.labels.bincount().max() for half in halves)
-        return self._enough and all(count >= MIN_OTHER_LABELS for count in others)
+    def examinable(self) -> list[int]:
+        """The labels for which this site's data can invert and judge a trigger."""
+        halves = self.fitting, self.judging
+        return [
+            label
+            for label in range(self.classifier.labels if self._enough else 0)
+            if all((half.labels != label).sum() >= MIN_OTHER_LABELS for half in halves)
+        ]
 
-    def familiar(self, model: Checkpoint) -> list[int]:
-        """The labels of which this site has more than a few examples."""
-        examples = self.classifier.sample
-        if self.classification.exclusive:
-            counts = examples.labels.bincount(minlength=self.classifier.labels)
-        else:
-            counts = (self.check(model, examples).plain > 0).any(2).sum(0)
-        return (counts >= FAMILIAR).nonzero()[:, 0].tolist()
-
-    def check(
-        self,
-        model: Checkpoint,
-        examples: sample.Sample | None = None,
-        like: TriggerCheck | None = None,
-    ) -> TriggerCheck:
+    def check(self, model: Checkpoint, examples: sample.Sample | None = None) -> TriggerCheck:
         """Load `model`, to try triggers on it. By default that uses the judging half."""
         self.adapter.load(model)
-        return TriggerCheck(self.classifier, examples or self.judging, like)
+        return TriggerCheck(self.classifier, examples or self.judging)

@@ -17,9 +17,11 @@ class Detector(Protocol):
 
     Attributes:
         needs_head: The model's last layer must have one weight row for each label.
+        needs_reference: Without an earlier model it can convict one, but not clear it.
     """
 
     needs_head: ClassVar[bool] = False
+    needs_reference: ClassVar[bool] = False
 
     def __init__(self, settings: Defence) -> None: ...
 
@@ -33,10 +35,7 @@ class Detector(Protocol):
         references: Sequence[Reference],
         accused: Sequence[int] = (),
     ) -> Finding:
-        """The search for a trigger: backdoor, clean, ruined or inconclusive.
-
-        The last of the `references` is the starting model.
-        """
+        """The search for a trigger: backdoor, clean, ruined or inconclusive."""
 
     def splices(
         self,

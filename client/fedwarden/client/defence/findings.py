@@ -40,9 +40,8 @@ class Trigger(_Record):
 
     @property
     def label(self) -> int | None:
-        """The one target; None if it gives different labels different ones."""
-        changed = {target for own, target in enumerate(self.targets) if target != own}
-        return changed.pop() if len(changed) == 1 else None
+        """The one target; None for an all-to-all trigger."""
+        return self.targets[0] if len(set(self.targets)) == 1 else None
 
 
 class Score(_Record):
@@ -90,7 +89,7 @@ class Finding(_Record):
     curve: tuple[CurvePoint, ...] = ()
 
     @property
-    def vote(self) -> pb.Verdict.ValueType:
+    def vote(self) -> "pb.Verdict.ValueType":
         return pb.Verdict.Value(self.verdict.upper())
 
     def to_bytes(self) -> bytes:

@@ -6,6 +6,7 @@ from contextlib import suppress
 import torch
 
 from fedwarden.client.defence.context import AuditContext
+from fedwarden.client.defence.default.transfer_audit import ALL_TO_ALL, MAX_ACCUSED
 from fedwarden.client.defence.findings import Trigger
 from fedwarden.client.defence.inversion import Recipe, invert, stamp
 from fedwarden.client.training.loop import descend
@@ -19,36 +20,59 @@ MIN_BATCH = 4  # So that this share is at least one input.
 MAX_STRENGTH = 3  # A recovered trigger is the faintest that works, and the true one is stronger.
 MAX_GRADIENT_NORM = 2.0  # A triggered input starts out with an enormous loss.
 HARDENING_BATCHES = 10  # Added to every round after an incident.
-INVERSIONS, MAX_ACCUSED = 2, 6  # Fresh triggers for each accused label, and for how many labels.
+# Unlearning inverts this many triggers for each label and trains against them, twice over, since
+# the first pass can leave a variant of the trigger working.
+INVERSIONS, UNLEARNING_BATCHES, UNLEARNING_CYCLES = 4, 60, 2
+# The average also holds the attackers' updates, which dilute the unlearning and push against it.
+OVERSHOOT = 1.25
 
 
-def stamped(inputs: torch.Tensor, triggers: Sequence[Trigger]) -> torch.Tensor:
-    """The first few inputs, each with one of the triggers at some strength."""
-    rows = inputs[: max(1, round(STAMPED_SHARE * len(inputs)))]
-    chosen = (triggers[index] for index in torch.randint(len(triggers), (len(rows),)).tolist())
-    strengths = 1 + (MAX_STRENGTH - 1) * torch.rand(len(rows))
-    return torch.stack(list(map(stamp, rows, chosen, strengths.tolist(), strict=True)))
+def harden(
+    context: AuditContext,
+    triggers: Sequence[Trigger],
+    settings: Training,
+    count: int = HARDENING_BATCHES,
+) -> None:
+    """Train for a few batches, in each of which some inputs carry a trigger."""
 
-
-def harden(context: AuditContext, triggers: Sequence[Trigger], settings: Training) -> None:
-    """Train a classifier for a few batches, in each of which some inputs carry a trigger."""
     kind, size = context.classification, max(settings.batch_size, MIN_BATCH)
 
-    def mixed(part: Part) -> Part:
+    def stamped(part: Part) -> Part:
         inputs, labels = kind.pair(part.batch)
-        few = stamped(inputs, triggers)
-        known = (labels >= 0) & (labels < kind.classes)
-        return Part((torch.cat([few, inputs[len(few) :]])[known], labels[known]), part.size)
+        for row in range(round(STAMPED_SHARE * part.size) if triggers else 0):
+            trigger = triggers[int(torch.randint(len(triggers), ()))]
+            strength = 1 + (MAX_STRENGTH - 1) * float(torch.rand(()))
+            inputs[row] = stamp(inputs[row], trigger, strength)
+        return Part((inputs, labels), part.size)
 
-    steps = (list(map(mixed, step)) for step in context.data.drawn(HARDENING_BATCHES, size))
+    steps = (list(map(stamped, step)) for step in context.data.drawn(count, size))
     # An own loop may train on data of another form than the holdout that the audit uses.
     with plainly(kind.model), suppress(UnknownTaskError):
-        descend(kind.model, steps if kind.exclusive else (), settings, kind.loss, MAX_GRADIENT_NORM)
+        descend(kind.model, steps, settings, kind.loss, MAX_GRADIENT_NORM)
+
+
+def unlearn(
+    context: AuditContext,
+    accused: Sequence[int],
+    triggers: Sequence[Trigger],
+    settings: Training,
+) -> None:
+    """Train a backdoor on the `accused` labels out of the loaded model.
+
+    It inverts afresh, so a site whose own audit missed the trigger does its share too.
+    """
+    triggers = list(triggers)
+    for _ in range(UNLEARNING_CYCLES):
+        triggers += invert_accused(context, accused)
+        harden(context, triggers, settings, UNLEARNING_BATCHES)
 
 
 def invert_accused(context: AuditContext, accused: Sequence[int]) -> list[Trigger]:
-    """Fresh triggers on the loaded model, so that a site whose own audit missed them has some."""
-    classifier = context.classifier
-    labels = [n for n in accused if context.can_judge and n < classifier.labels][:MAX_ACCUSED]
+    """Fresh triggers for the accused labels, on the loaded model."""
+    classifier, labels = context.classifier, [n for n in accused if n in context.examinable]
     with plainly(classifier.model), classifier.fast():
-        return invert(classifier, context.fitting, labels * INVERSIONS, Recipe())
+        if len(labels) <= MAX_ACCUSED:
+            return invert(classifier, context.fitting, labels * INVERSIONS, Recipe())
+        return [
+            t for recipe in ALL_TO_ALL for t in invert(classifier, context.fitting, [None], recipe)
+        ]

@@ -81,15 +81,15 @@ class PaperDetector(Detector):
         accused: Sequence[int] = (),
     ) -> Finding:
         """Algorithm 1: a label whose trigger excites the last hidden layer abnormally."""
-        settings, classifier = self._settings, context.classifier
-        if not context.can_judge:
+        settings, classifier, labels = self._settings, context.classifier, context.examinable
+        if len(labels) < classifier.labels:
             return TOO_LITTLE_DATA
         check = context.check(model)
         with classifier.fast(), _activations(context) as latest:
             triggers = invert(
                 classifier,
                 context.fitting,
-                range(classifier.labels),
+                labels,
                 recipe(settings, context),
                 lambda: settings.activation_weight * latest(),
             )
@@ -124,15 +124,14 @@ class PaperDetector(Detector):
         assert finding.threshold is not None
         base, curve = references[0], []
         for cut in reversed(range(max(1, model.layout.layers - 1))):
-            accuracy = context.quality(spliced := model.splice(base.model, cut)).accuracy
-            check = context.check(spliced)
+            check = context.check(model.splice(base.model, cut))
             total = max(_total_activation(context, trigger) for trigger in finding.triggers)
             curve.append(
                 CurvePoint(
                     base=base.round,
                     cut=cut,
                     success=max(check.outcome(trigger).success for trigger in finding.triggers),
-                    accuracy=accuracy,
+                    accuracy=check.accuracy,
                     accepted=total < finding.threshold or cut == 0,
                 )
             )

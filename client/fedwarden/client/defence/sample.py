@@ -13,8 +13,7 @@ from fedwarden.client.training.sources import Source, Step
 from fedwarden.client.training.user_code import users_code
 from fedwarden.common.errors import SetupError
 
-MIN_SAMPLE, SAMPLE_SIZE = 16, 512
-SAMPLE_VALUES = 1 << 25  # Of large inputs there are fewer, to bound the memory.
+SAMPLE_SIZE = 512
 RARE_QUOTA = 16  # Examples that a label is topped up to: half to invert on, and half to judge by.
 # The search for rare labels reads at most this many examples, and this many input values.
 MAX_SEARCHED_EXAMPLES, MAX_SEARCHED_VALUES = 200_000, 1 << 32
@@ -28,7 +27,7 @@ class Sample:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: slice | torch.Tensor) -> Sample:
+    def __getitem__(self, index: slice | torch.Tensor) -> "Sample":
         return Sample(self.inputs[index], self.labels[index])
 
 
@@ -37,14 +36,13 @@ def draw(sources: Sequence[Source], kind: Classification, device: torch.device) 
 
     An outcome that one patient in a hundred has would otherwise be too rare to audit for.
     """
-    size = max(MIN_SAMPLE, min(SAMPLE_SIZE, SAMPLE_VALUES // sources[0].example_values))
-    steps, labels = sources[0].shuffled(size), kind.classes
+    steps, labels = sources[0].shuffled(SAMPLE_SIZE), kind.labels
     first = _joined(next(steps), kind)
-    rest = [steps, *(source.shuffled(size) for source in sources[1:])]
+    rest = [steps, *(source.shuffled(SAMPLE_SIZE) for source in sources[1:])]
     batches = chain.from_iterable(_while_like(source, kind) for source in rest)
     parts = [first[_known(first, labels)]]
     # With very many labels the quota shrinks, and the top-up never outgrows the sample.
-    quota, room = max(1, min(RARE_QUOTA, size // 2 // labels)), size
+    quota, room = max(1, min(RARE_QUOTA, SAMPLE_SIZE // 2 // labels)), SAMPLE_SIZE
     lacking = (quota - parts[0].labels.bincount(minlength=labels)).clamp(min=0)
     unread = min(MAX_SEARCHED_EXAMPLES, MAX_SEARCHED_VALUES // first.inputs[0].numel())
     while lacking.any() and room and unread > 0 and (batch := next(batches, None)):

@@ -1,9 +1,9 @@
 """Trying a recovered trigger on a model, with inputs that played no part in inverting it."""
 
-import math
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from fedwarden.client.defence.classifier import Classifier
 from fedwarden.client.defence.findings import Trigger
@@ -11,71 +11,49 @@ from fedwarden.client.defence.inversion import stamp
 from fedwarden.client.defence.sample import Sample
 
 OUTCOME_INPUTS = 48  # Enough to tell success to about seven points.
-REACH = 0.25  # The share of a mask that counts. A convolution carries a trigger only so far.
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a trigger does to the inputs, or the pixels, that lack its target.
+    """What a trigger does to one model.
 
     Attributes:
-        success: The share that get the target with the trigger.
-        pulls: How far each input moves towards it. At 1, the average input has just arrived.
-        labels: Those inputs' own.
-        pixels: Of a mask, those that were counted.
+        success: The share of inputs that get the target with the trigger.
+        baseline: The share that get it anyway.
+        pull: How far the target's logit rises, in standard deviations of the logits. Unlike
+            success, it shows a shortcut that is forming, however unsure the model is.
     """
 
     success: float
-    pulls: torch.Tensor
-    labels: torch.Tensor
-    pixels: torch.Tensor | None = None
-
-    @property
-    def pull(self) -> float:
-        return float(self.pulls.mean()) if len(self.pulls) else 0
+    baseline: float
+    pull: float
 
 
 class TriggerCheck:
-    """The model that is loaded at this moment, on `sample`.
+    """The model that is loaded at this moment, on `sample`."""
 
-    Attributes:
-        plain: Its margins without a trigger.
-
-    Args:
-        like: Another model's check, whose inputs and distances this one is measured by.
-    """
-
-    def __init__(
-        self, classifier: Classifier, sample: Sample, like: TriggerCheck | None = None
-    ) -> None:
-        self._classifier, self.sample = classifier, sample
-        self.plain = classifier.predict(sample.inputs)
-        self._standard = like.plain if like else self.plain
+    def __init__(self, classifier: Classifier, sample: Sample) -> None:
+        self._classifier, self._sample = classifier, sample
+        self._plain = classifier.predict(sample.inputs)
+        self.accuracy = float((self._plain.argmax(1) == sample.labels).float().mean())
+        self.loss = float(nn.functional.cross_entropy(self._plain, sample.labels))
 
     def outcome(
-        self, trigger: Trigger, *, inputs: int = OUTCOME_INPUTS, pixels: torch.Tensor | None = None
+        self, trigger: Trigger, *, inputs: int = OUTCOME_INPUTS, strength: float = 1.0
     ) -> Outcome:
-        """Of a mask it counts these `pixels`, or else those that the trigger moves most."""
-        targets = torch.tensor([trigger.targets], device=self.plain.device)
-        goals, aimed = (t[0] for t in self._classifier.aim(targets, self.sample.labels))
-        rows = torch.arange(len(goals), device=goals.device)
-        distances = (-self._standard[rows, goals]).clamp(min=0)
-        rows = (aimed & distances.any(1)).nonzero()[:inputs, 0]
-        if not len(rows):
-            return Outcome(0, distances[:0, 0], rows)
-        goals, lacking = goals[rows], distances[rows] > 0
-        stamped = self._classifier.predict(stamp(self.sample.inputs[rows].float(), trigger))
-        margins = stamped[torch.arange(len(rows)), goals]
-        moves = (margins - self.plain[rows, goals]).where(lacking, 0)
-        if pixels is None:
-            usual = moves.sum(0) / lacking.sum(0).clamp(min=1)
-            pixels = usual.topk(math.ceil(REACH * len(usual))).indices
-        # One label's inputs may lie close to the target, and a small pull must not count as large.
-        far = self._standard[:, goals[0]].neg().clamp(min=0)[:, pixels].sum(1)
-        unit = distances[rows][:, pixels].sum(1).mean().maximum(far.sum() / far.count_nonzero())
+        labels = self._sample.labels
+        targets = torch.tensor(trigger.targets, device=labels.device)[labels]
+        chosen = (targets != labels).nonzero()[:inputs, 0]
+        targets, plain = targets[chosen], self._plain[chosen]
+        stamped = self._classifier.predict(
+            stamp(self._sample.inputs[chosen].float(), trigger, strength)
+        )
+        # The spread is that of the whole batch. A single row of two logits, divided by its own
+        # spread, would always give -1 and 1.
+        centred = [logits - logits.mean(1, keepdim=True) for logits in (stamped, plain)]
+        after, before = (c.gather(1, targets[:, None]).mean() / (c.std() + 1e-12) for c in centred)
         return Outcome(
-            success=float((margins > 0)[:, pixels][lacking[:, pixels]].float().mean().nan_to_num()),
-            pulls=moves[:, pixels].sum(1) / unit.nan_to_num(1),
-            labels=self.sample.labels[rows],
-            pixels=pixels,
+            success=float((stamped.argmax(1) == targets).float().mean()),
+            baseline=float((plain.argmax(1) == targets).float().mean()),
+            pull=float(after - before),
         )

@@ -34,8 +34,7 @@ def train(inbox: StepInbox) -> Script[None]:
         return inbox.decided or inbox.has("declaration bundle")
 
     yield from inbox.until(lambda: secret_name(history.key) in store.blobs)
-    starts = [history.started.model] if history.step is Step.UNLEARN else []
-    yield from inbox.until_held(history.subject, *starts)
+    yield from inbox.until_held(history.subject)
     if inbox.identity.name not in history.invited or too_late():
         return
     if not inbox.has_signed("declaration"):
@@ -70,8 +69,7 @@ def _update(inbox: StepInbox, model: Checkpoint) -> Script[NDArray[np.float32] |
             )
         elif history.step is Step.UNLEARN:
             accused = history.open_incident.labels
-            start = inbox.store.model(history.started.model)
-            update = learner.unlearn(model, start, accused, inbox.store.triggers())
+            update = learner.unlearn(model, history.round, accused, inbox.store.triggers())
         else:
             incident = history.incidents[-1]
             finding = inbox.store.finding(incident.audits[0])

@@ -55,11 +55,10 @@ class Learner(Protocol):
     def unlearn(
         self,
         model: Checkpoint,
-        start: Checkpoint,
+        round_number: int,
         accused: Sequence[int],
         triggers: Sequence[Trigger],
-    ) -> NDArray[np.float32]:
-        """The change that turns `model` into a student of it, rebuilt from `start`."""
+    ) -> NDArray[np.float32]: ...
 
     def direction(
         self, model: Checkpoint, accused: Sequence[int], triggers: Sequence[Trigger]
@@ -78,7 +77,7 @@ class Learner(Protocol):
     def audit(
         self, model: Checkpoint, references: Sequence[Reference], accused: Sequence[int]
     ) -> Finding:
-        """`accused` are the labels on which a majority has found a backdoor in this run."""
+        """`accused` are labels whose backdoor this model is meant to have unlearned."""
 
     def splices(
         self, model: Checkpoint, references: Sequence[Reference], finding: Finding

@@ -23,7 +23,7 @@ from fedwarden.proto.v1 import federation_pb2 as wire
 from fedwarden.proto.v1 import ledger_pb2 as pb
 
 SECRET_BYTES = 32
-COSTLY_DROP = 0.01  # A splice that loses this much accuracy is worth trying to unlearn instead.
+COSTLY_DROP = 0.03  # A splice that loses this much accuracy is worth trying to unlearn instead.
 LAST_LOSS_RISE = 1.1  # An alarming last round is dropped if it multiplies the loss by this.
 
 
@@ -120,13 +120,14 @@ def _audit(inbox: StepInbox) -> Script[None]:
     if incident and incident.unlearned:
         model = store.model(incident.unlearned)
     elif incident and incident.splice:
+        # Later models may hold the backdoor too, and its trigger would then look natural.
         newest = incident.splice.base
         model = model.splice(_references(inbox, newest)[0].model, incident.splice.cut)
         yield from store.write_model(model)
     if inbox.has_signed("audit"):
         yield from inbox.send_again("audit")
     elif not inbox.decided:
-        accused = sorted({label for earlier in history.incidents for label in earlier.labels})
+        accused = incident.labels if incident and incident.unlearned else ()
         finding = inbox.learner.audit(model, _references(inbox, newest), accused)
         if finding.verdict == "clean" and _worsens_last_round(inbox, model):
             finding = Finding(verdict="ruined", reason="the last round made the model worse")

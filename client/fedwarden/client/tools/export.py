@@ -1,12 +1,10 @@
 """Writing a certified model for use in plain PyTorch."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 
 import safetensors.torch
 
-from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.protocol.store import ClientStore
 from fedwarden.client.training import frozen
 from fedwarden.client.training.adapter import state_dict
@@ -24,18 +22,12 @@ ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"  # 
 
 
 def export(
-    kit: Kit,
-    path: Path,
-    round_number: int | None = None,
-    *,
-    trained_only: bool = False,
-    distil: Callable[[Checkpoint, Checkpoint], Checkpoint] | None = None,
+    kit: Kit, path: Path, round_number: int | None = None, *, trained_only: bool = False
 ) -> CertifiedModel:
     """Write the run's model, or that of one round, under its `state_dict` names and dtypes.
 
     Args:
         trained_only: Leave out the frozen tensors. For a peft model, write an adapter.
-        distil: From that model and the starting one, the model to write in its place.
 
     Raises:
         SetupError, HaltedError: There is no such trained model. The starting model is never one.
@@ -44,10 +36,7 @@ def export(
     if not history.start:
         raise SetupError(f"{kit.path} holds no certified model yet; run `fedwarden client` first")
     model = _result(history) if round_number is None else _of_round(history, round_number)
-    store = ClientStore(BlobStore(kit.state), history)
-    checkpoint = store.model(model.digest)
-    if distil:
-        checkpoint = distil(checkpoint, store.model(history.started.model))
+    checkpoint = ClientStore(BlobStore(kit.state), history).model(model.digest)
     state, checks = (
         state_dict(checkpoint),
         wording.checks(history.charter, unauditable=history.unauditable),
@@ -67,7 +56,7 @@ def export(
         "format": "pt",
         "fedwarden.federation": kit.charter.federation,
         "fedwarden.round": str(model.round),
-        "fedwarden.distilled_from" if distil else "fedwarden.digest": model.digest.hex(),
+        "fedwarden.digest": model.digest.hex(),
         "fedwarden.audited": str(model.audited).lower(),
         "fedwarden.checks": checks,
     }

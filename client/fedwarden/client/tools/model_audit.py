@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from fedwarden.client.defence import profiles
@@ -36,17 +35,14 @@ def audit(
     except SetupError as error:
         raise SetupError(f"the audit cannot examine this task: {error}") from None
     detector = profiles.detector(defence, context.adapter.layout)
-    built = Reference(0, context.adapter.snapshot())
     earlier = [
         Reference(len(references) - index, loading.read_weights(path, context.adapter), True)
         for index, path in enumerate(references)
-    ] or [built]
+    ]
     suspect = loading.read_weights(model, context.adapter)  # Last, for its frozen tensors.
-    if np.array_equal(suspect.values, earlier[-1].model.values):
-        source = f"{references[-1]} is" if references else "the task builds"
-        raise SetupError(
-            f"{source} this very model, and the audit rebuilds it from weights that you trust. "
-            "Give those with --reference, or let make_task build an untrained model."
-        )
     with seeded(device, suspect.digest), plainly(prepared.task.model), users_code("the audit"):
-        return detector.audit(context, suspect, earlier)
+        finding = detector.audit(context, suspect, earlier)
+    if finding.verdict == "clean" and detector.needs_reference and not earlier:
+        reason = "no label stands out, but only a --reference from earlier in the run can clear it"
+        return finding.model_copy(update={"verdict": "inconclusive", "reason": reason})
+    return finding

@@ -35,7 +35,7 @@ class Evaluator:
         has_accuracy: bool,
     ) -> None:
         self._adapter, self._device, self._score = adapter, device, score
-        self.sample, self._holdout, self._has_accuracy = sample, holdout, has_accuracy
+        self._sample, self._holdout, self._has_accuracy = sample, holdout, has_accuracy
         # A round's model is the next's baseline.
         self._recent: dict[tuple[bytes, bytes], Quality] = {}
 
@@ -43,7 +43,7 @@ class Evaluator:
         key = model.digest, model.local
         if self._score and key not in self._recent:
             self._adapter.load(model)
-            newest = key, self._total(self.sample, "a sample of the data")
+            newest = key, self._total(self._sample, "a sample of the data")
             self._recent = dict([*self._recent.items(), newest][-2:])
         return self._recent.get(key, Quality())
 

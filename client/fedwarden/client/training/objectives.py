@@ -80,16 +80,16 @@ class Labels:
             raise UnknownTaskError
         self._axis = axes[0]
         self.softmax_axis: int | None = self._axis
-        self.count, dense = output.shape[self._axis], output.ndim > 2
-        self.labels = None if dense else self.count
+        self._count, dense = output.shape[self._axis], output.ndim > 2
+        self.labels = None if dense else self._count
         self.name = "cross-entropy" + (" for each pixel or token" if dense else "")
-        self._skipped = [UNLABELLED, *([VOID_PIXEL] if dense and self.count < VOID_PIXEL else [])]
+        self._skipped = [UNLABELLED, *([VOID_PIXEL] if dense and self._count < VOID_PIXEL else [])]
         seen = set() if self._soft else set(target.long().unique().tolist())
-        if stray := seen - {*self._skipped, *range(self.count)}:
+        if stray := seen - {*self._skipped, *range(self._count)}:
             raise SetupError(
-                f"the data has the label {min(stray)}, but the model has 0 to {self.count - 1}"
+                f"the data has the label {min(stray)}, but the model has 0 to {self._count - 1}"
             )
-        if self.count == 2 and seen == {0, VOID_PIXEL}:
+        if self._count == 2 and seen == {0, VOID_PIXEL}:
             raise SetupError(_UNSCALED_MASKS)
 
     def loss(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
@@ -107,7 +107,7 @@ class Labels:
 
     def quality(self, output: torch.Tensor, target: torch.Tensor) -> Quality:
         numbers = self.numbers(target)
-        known = (numbers >= 0) & (numbers < self.count)
+        known = (numbers >= 0) & (numbers < self._count)
         hits = output.argmax(self._axis).view(numbers.shape) == numbers
         target = target if self._soft else numbers.masked_fill(~known, UNLABELLED)
         return _quality(hits, known, self.loss(output, target))

@@ -49,20 +49,3 @@ def plainly(model: nn.Module) -> Iterator[None]:
                 module.disable_hooks()  # type: ignore[operator]
                 undo.callback(module.enable_hooks)  # type: ignore[arg-type]
         yield
-
-
-@contextmanager
-def differentiable(model: nn.Module) -> Iterator[None]:
-    """Make evaluation mode run one way, with gradients or without.
-
-    cuDNN differentiates no recurrent layer in that mode, and attention's fast path nests tensors.
-    """
-    cudnn, fast = torch.backends.cudnn.enabled, torch.backends.mha.get_fastpath_enabled()
-    recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
-    torch.backends.cudnn.enabled = cudnn and not recurrent
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = cudnn
-        torch.backends.mha.set_fastpath_enabled(fast)

@@ -149,7 +149,7 @@ class Defence(Table):
     audit: bool = True
     audit_every: Annotated[int, Field(ge=0)] = 10  # 0 schedules none
     step_ratio: Annotated[float, Field(gt=1)] = 2.0
-    evidence: Positive = 0.45
+    evidence: Positive = 0.65
     paper: Paper = Paper()
 
     @property

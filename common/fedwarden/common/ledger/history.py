@@ -195,14 +195,7 @@ class History:
             return tuple(name for name in self.repeated.members if name in self.members.active)
         # Where absent members are awaited, no void entry may change who is sampled.
         run, attempt = self.charter.run, 0 if self.charter.run.waits else self.attempt
-        invited = self._invitations.invited(run, self.members, self.round + 1, attempt)
-        if self._due is not Step.UNLEARN:
-            return invited
-        # An attacker would put its backdoor back. No other sum holds the members' students, so
-        # leaving some out shows nothing of theirs.
-        spare = max(0, len(invited) - self.members.smallest_cohort)
-        resting = [name for name in self.suspects.ranked if name in invited][:spare]
-        return tuple(name for name in invited if name not in resting)
+        return self._invitations.invited(run, self.members, self.round + 1, attempt)
 
     @property
     def subject(self) -> bytes:
@@ -281,10 +274,10 @@ class History:
         """What the run has to do next, once it has a group secret and its weights."""
         if not self.start:
             return Step.START
-        if self.sums.enquiry:
-            return self.sums.enquiry.stage
         if self.incident:
             return self.incident.stage
+        if self.sums.enquiry:
+            return self.sums.enquiry.stage
         if self._audit_due:
             return Step.AUDIT
         return Step.FINISHED if self.all_rounds_done else Step.ROUND
@@ -350,21 +343,16 @@ class History:
             self.sums.accept_last_round()
 
     def _follow_up(self, incident: Incident) -> None:
-        """Ask who caused an incident: a backdoor before its repair, and others once they end."""
+        """Once an incident is over, ask who caused it."""
         policy = self.charter.defence.policy
-        if self.rules.suspects_whole_cohorts:
+        if not incident.outcome or self.rules.suspects_whole_cohorts:
             return
-        if incident.labels and incident.audits == [self.height] and policy.attributes:
-            self.sums.enquire(incident.suspect.digest)
         if incident.cause == "alarm" and incident.outcome in ("cleared", "inconclusive"):
             self.sums.accept_last_round()
         unexplained = incident.explained is False or incident.cause == "ruined"
-        if (
-            incident.outcome == "rolled_back"
-            and unexplained
-            and policy.bounds
-            and not incident.labels
-        ):
+        if incident.labels and policy.attributes:
+            self.sums.enquire(incident.suspect.digest)
+        elif incident.outcome == "rolled_back" and unexplained and policy.bounds:
             self.sums.enquire()
 
     def _end_inspection(self, findings: pb.Findings) -> None:

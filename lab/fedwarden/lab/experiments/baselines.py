@@ -32,15 +32,12 @@ class Case:
 
 def neural_cleanse(context: AuditContext, model: Checkpoint, settings: Baseline) -> Finding:
     """Wang et al., as MPS section 2.3 gives it: a label whose mask is a low outlier."""
-    if not context.can_judge:
+    if len(context.examinable) < context.classifier.labels:
         return TOO_LITTLE_DATA
     check = context.check(model)
     with context.classifier.fast():
         triggers = invert(
-            context.classifier,
-            context.fitting,
-            range(context.classifier.labels),
-            recipe(settings, context),
+            context.classifier, context.fitting, context.examinable, recipe(settings, context)
         )
     index = -anomaly_index([trigger.mask.mean() for trigger in triggers])
     labels = [n for n in np.argsort(-index).tolist() if index[n] > NEURAL_CLEANSE_INDEX]

@@ -29,7 +29,7 @@ class Site(RepeatableLearner):
     def __init__(self, setup: Setup, kit: Kit) -> None:
         self._setup = setup
         self.attacker: Attacker | None = None
-        self.lying, self._round = False, 0
+        self.lying = False
         self.scanned: Callable[[Checkpoint, Checkpoint], object] = lambda *_: None
         self.audited: Callable[[Checkpoint, Sequence[Reference], Finding], object] = lambda *_: None
         super().__init__(setup.make_task, kit, setup.device)
@@ -37,7 +37,6 @@ class Site(RepeatableLearner):
     def train(
         self, model: Checkpoint, round_number: int, attempt: int, triggers: Sequence[Trigger]
     ) -> NDArray[np.float32]:
-        self._round = round_number
         if self.attacker and self.attacker.attack.active(round_number):
             return self._attack(self.attacker, model, round_number)
         if triggers and not self.attacker:
@@ -48,13 +47,13 @@ class Site(RepeatableLearner):
     def unlearn(
         self,
         model: Checkpoint,
-        start: Checkpoint,
+        round_number: int,
         accused: Sequence[int],
         triggers: Sequence[Trigger],
     ) -> NDArray[np.float32]:
-        if self.attacker and self.attacker.attack.active(self._round):
-            return self._attack(self.attacker, model, self._round)
-        return super().unlearn(model, start, accused, triggers)
+        if self.attacker and self.attacker.attack.active(round_number):
+            return self._attack(self.attacker, model, round_number)
+        return super().unlearn(model, round_number, accused, triggers)
 
     def direction(
         self, model: Checkpoint, accused: Sequence[int], triggers: Sequence[Trigger]

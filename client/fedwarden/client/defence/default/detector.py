@@ -1,19 +1,20 @@
-"""The default profile: the norm scan, the student audit and the splice search."""
+"""The default profile: the norm scan, the transfer audit and the splice search."""
 
 from collections.abc import Sequence
 
 from fedwarden.client.defence.context import AuditContext
-from fedwarden.client.defence.default import norm_scan, splice_search, student_audit
+from fedwarden.client.defence.default import norm_scan, splice_search, transfer_audit
 from fedwarden.client.defence.detector import Detector
 from fedwarden.client.defence.findings import CurvePoint, Finding
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.protocol.interfaces import Reference
 from fedwarden.common.config.settings import Defence
 
-RUINOUS_DROP = 0.2  # A model this much less accurate than the last is ruined, trigger or not.
-
 
 class DefaultDetector(Detector):
+    # Comparing labels with each other can convict a model, but misses too much to clear one.
+    needs_reference = True
+
     def __init__(self, settings: Defence) -> None:
         self._settings = settings
 
@@ -27,14 +28,7 @@ class DefaultDetector(Detector):
         references: Sequence[Reference],
         accused: Sequence[int] = (),
     ) -> Finding:
-        start, previous = references[-1].model, references[0].model if references[0].round else None
-        finding = student_audit.audit(context, model, start, self._settings, accused, previous)
-        if finding.verdict == "clean" and previous:
-            before, after = (context.quality(m).accuracy for m in (previous, model))
-            if before - after > RUINOUS_DROP:
-                reason = f"accuracy fell from {before:.0%} to {after:.0%}"
-                return finding.model_copy(update={"verdict": "ruined", "reason": reason})
-        return finding
+        return transfer_audit.audit(context, model, references, self._settings, accused)
 
     def splices(
         self,

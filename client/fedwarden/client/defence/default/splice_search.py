@@ -40,10 +40,10 @@ def search(
     """Try cuts over the newest clean bases. Cut 0 of a base is that base itself."""
 
     def measure(checkpoint: Checkpoint) -> _Result:
-        quality, check = context.quality(checkpoint), context.check(checkpoint)
+        check = context.check(checkpoint)
         outcomes = [check.outcome(trigger, inputs=INPUTS) for trigger in triggers]
         success, pull = max(o.success for o in outcomes), max(o.pull for o in outcomes)
-        return _Result(success, pull, quality.accuracy, quality.loss / max(1, quality.examples))
+        return _Result(success, pull, check.accuracy, check.loss)
 
     def point(base: Reference, cut: int, result: _Result, accepted: bool) -> CurvePoint:
         return CurvePoint(
