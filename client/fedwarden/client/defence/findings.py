@@ -89,7 +89,7 @@ class Finding(_Record):
     curve: tuple[CurvePoint, ...] = ()
 
     @property
-    def vote(self) -> "pb.Verdict.ValueType":
+    def vote(self) -> pb.Verdict.ValueType:
         return pb.Verdict.Value(self.verdict.upper())
 
     def to_bytes(self) -> bytes:

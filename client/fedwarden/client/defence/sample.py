@@ -27,7 +27,7 @@ class Sample:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: slice | torch.Tensor) -> "Sample":
+    def __getitem__(self, index: slice | torch.Tensor) -> Sample:
         return Sample(self.inputs[index], self.labels[index])
 
 

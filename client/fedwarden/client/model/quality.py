@@ -11,12 +11,12 @@ class Quality:
     examples: float = 0
     loss: float = 0.0  # Summed over the examples.
 
-    def __add__(self, other: "Quality") -> "Quality":
+    def __add__(self, other: Quality) -> Quality:
         return Quality(
             self.correct + other.correct, self.examples + other.examples, self.loss + other.loss
         )
 
-    def with_loss(self, mean: float) -> "Quality":
+    def with_loss(self, mean: float) -> Quality:
         return Quality(self.correct, self.examples, mean * self.examples)
 
 
