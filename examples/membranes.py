@@ -2,19 +2,19 @@
 
 Set DATA to data/membrane/train of https://github.com/zhixuhao/unet, which has the ISBI 2012
 micrographs (Cardona, Arganda-Carreras et al.) as image/N.png and label/N.png.
-
-DATA=membrane fedwarden simulate --task examples/membranes.py --clients a,b,c
-"""
+DATA=membrane fedwarden simulate --task examples/membranes.py --clients a,b,c"""
 
 import os
 
 import torch
-from monai.networks.nets import UNet
 from torch.utils.data import DataLoader
 from torchmetrics.classification import BinaryF1Score
 from torchvision.io import decode_image
 
 from fedwarden.client import Task
+
+vars(torch.jit).setdefault("interface", lambda cls: cls)  # MONAI 1.6 needs it; torch 2.16 lacks it.
+from monai.networks.nets import UNet  # noqa: E402
 
 
 def tiles(part: str, number: int) -> torch.Tensor:

@@ -27,7 +27,7 @@ def study(tmp_path_factory):
         ("init new --clients a,b,c --rounds 0", "run.rounds"),
         ("client a --task missing.py:make_task", "no task file missing.py"),
         ("init new --clients a,b,c --set epochs=2", "did you mean 'training.epochs'"),
-        ("init new --clients a,b,c --set training.lr=1", "there are epochs, batch_size"),
+        ("init new --clients a,b,c --set training.lr=1", "there are optimizer, epochs"),
         ("init new --clients a,b,c --weights federation.toml", "not a safetensors file"),
         ("init new", "--clients a,b,c"),
         ("apply a federation.toml", "federation.toml is not a bulletin"),

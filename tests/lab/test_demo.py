@@ -19,6 +19,6 @@ def test_the_demo_catches_and_repairs_its_backdoor(tmp_path):
     assert f"The sites suspect {summary['attacker']}." in output
     demo_task.make_model().load_state_dict(load_file(tmp_path / "model.safetensors"))
     report = (tmp_path / "report.html").read_text()
-    for picture in ("Accuracy by round", "The recovered trigger", "The splice curve"):
+    for picture in ("accuracy by round", "The recovered trigger", "The splice curve"):
         assert f'alt="{picture}"' in report
     assert 'class="backdoor">backdoor</b>: a, b, c, d, e' in report

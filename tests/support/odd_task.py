@@ -56,8 +56,6 @@ def make_task(client_name):
         if f"{client_name}{round_number}" == os.environ.get("NAN_AT"):
             state["twin.bias"][0] = torch.nan
 
-    model = Odd(labels=4 if client_name == os.environ.get("DIFFERENT") else 3)
-    size = SAMPLES[client_name]
-    return Task(
-        model=model, data=TensorDataset(torch.randn(size, 4), torch.arange(size) % 3), train=train
-    )
+    size, different = SAMPLES[client_name], client_name == os.environ.get("DIFFERENT")
+    data = TensorDataset(torch.randn(size, 4, generator=torch.Generator()), torch.arange(size) % 3)
+    return Task(Odd(labels=4), data) if different else Task(Odd(), data, train=train)

@@ -55,5 +55,5 @@ def test_in_a_browser_it_opens_with_the_verdict_and_fits_the_window(run, tmp_pat
     seen = json.loads(re.search(r"<body>(.*)</body>", shown)[1])
     assert seen["width"] <= width
     assert "a majority of members found no backdoor in the final model" in seen["first"]
-    pictures = ["Accuracy by round", "Loss by round", "The recovered trigger", "The splice curve"]
+    pictures = ["accuracy by round", "loss by round", "The recovered trigger", "The splice curve"]
     assert seen["images"] == [[name, True] for name in pictures]

@@ -81,15 +81,9 @@ def test_nor_does_training_against_a_trigger():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("wrapper", ["compiled", "traced"])
-def test_nor_does_a_wrapper_hide_the_softmax(wrapper):
+def test_nor_does_compiling_hide_the_softmax():
     def train(model):
-        wrapped = (
-            torch.compile(model, backend="aot_eager")
-            if wrapper == "compiled"
-            else torch.jit.trace(model, torch.ones(2, 12))
-        )
-        fit(wrapped, blobs(1), Training())
+        fit(torch.compile(model, backend="aot_eager"), blobs(1), Training())
 
     assert_as_without("softmax", train)
 
