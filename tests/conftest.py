@@ -3,6 +3,9 @@ import os
 # Tests run side by side, and several start many processes.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+# A connection cannot be polled for weeks, and the hub's client would raise OverflowError.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 86_400:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 
 import pytest
 from hypothesis import settings

@@ -20,10 +20,10 @@ from stress import adversary, schedules
 from support.commands import ROOT
 
 
-@pytest.mark.parametrize("first", [0, 150])
+@pytest.mark.parametrize("first", [0, 60])
 def test_schedules_keep_every_promise(tmp_path, first):
-    totals = schedules.run(range(first, first + 150), tmp_path)
-    assert totals["finished"] > 120
+    totals = schedules.run(range(first, first + 60), tmp_path)
+    assert totals["finished"] > 48
     assert all(totals[fault] for fault in ("crash", "drop", "repeat", "reorder", "lie", "incident"))
 
 

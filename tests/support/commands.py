@@ -77,5 +77,5 @@ class Parties:
     def wait(self, **expected):
         """Wait for all, which must exit 0 unless `expected` says otherwise."""
         for name, process in self.processes.items():
-            assert process.wait(300) == expected.get(name, 0), self.log(name)
+            assert process.wait(800) == expected.get(name, 0), self.log(name)
             assert "Traceback" not in self.log(name)

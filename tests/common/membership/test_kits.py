@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 
+from fedwarden.common.config import documents
 from fedwarden.common.errors import SetupError, StorageError
 from fedwarden.common.membership import tls
 from fedwarden.common.membership.kit import Kit
@@ -125,3 +126,8 @@ def test_a_failed_write_leaves_the_old_content(kits, monkeypatch):
         with pytest.raises(StorageError, match="No space left"):
             store.blobs["item"] = b"new"
         assert dict(store.blobs) == {"item": b"old"}
+
+
+def test_a_quoted_item_of_a_list_keeps_its_comma():
+    typed = """ "tumour, benign",Crohn's disease , 'a, b',, plain"""
+    assert documents.split(typed) == ["tumour, benign", "Crohn's disease", "a, b", "plain"]

@@ -67,8 +67,9 @@ def assign(tables: dict[str, Any], assignment: str) -> None:
 
 
 def split(text: str) -> list[str]:
-    """The items of a list that someone typed with commas."""
-    return list(filter(None, (item.strip(" \t\"'") for item in text.split(","))))
+    """The items of a list that someone typed with commas. One in quotes may hold a comma."""
+    items = re.findall(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]*?))\s*(?:,|$)""", text)
+    return list(filter(None, ("".join(item).strip() for item in items)))
 
 
 def _suggestion(keys: list[str], model: type[BaseModel]) -> str:
