@@ -23,7 +23,7 @@ def test_the_export_is_weighted_fedavg_despite_a_nan_and_a_different_model(tmp_p
         parties.start_all(folder, ODD, "abcde", NAN_AT="d2", DIFFERENT="e")
         parties.wait(e=2)
     assert "NaN in twin.bias" in parties.log("d")
-    assert "last.bias [4] float32 (layer 3) where the others have last.bias [3]" in parties.log("e")
+    assert "last.bias [4] float32 (layer 2) where the others have last.bias [3]" in parties.log("e")
 
     for name in "ad":
         fedwarden("export", folder / name, tmp_path / f"{name}.safetensors")
@@ -38,6 +38,7 @@ def test_the_export_is_weighted_fedavg_despite_a_nan_and_a_different_model(tmp_p
             for key, change in odd_task.changes(name, round_number).items():
                 exact[key] = exact.get(key, 0) + weight * change.to(torch.complex128)
     exact["other_twin.weight"] = exact["twin.weight"]
+    start["norm.num_batches_tracked"] += 10
     for key, tensor in exported.items():
         assert (tensor.dtype, tensor.shape) == (start[key].dtype, start[key].shape)
         assert torch.equal(tensor, other[key])
