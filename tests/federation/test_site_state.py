@@ -158,3 +158,49 @@ def test_starting_weights_load_with_one_name_for_tied_tensors_and_any_wrapper(tm
         )
 
     assert torch.equal(released(run_task(made, make_task), build())[1].weight, start["0.weight"])
+
+
+class Remembering(nn.Linear):
+    """Its extra state counts the rounds, and changes even when it is only evaluated."""
+
+    def __init__(self):
+        super().__init__(4, 3)
+        self.memory = {"rounds": [], "calls": torch.tensor(0), "note": "kept at the site"}
+
+    def forward(self, x):
+        self.memory["calls"] += 1
+        return super().forward(x) / (self.bias[0] < 5)
+
+    def get_extra_state(self):
+        return self.memory
+
+    def set_extra_state(self, state):
+        self.memory = state
+
+
+def remembering(name):
+    def train(model, number):
+        model.memory["rounds"].append(f"{name}{number}")
+        model.bias.data += 9 if number == 3 else 0.01
+
+    return Task(Remembering(), DATA, train=train)
+
+
+def test_extra_state_that_is_no_tensor_is_local_and_a_pt_export_loads_strictly(
+    kits, tmp_path, caplog
+):
+    made = kits("abc", run={"rounds": 4})
+    federation = Federation(made, torch_learners(made, remembering))
+    federation.run_to_round(2)
+    federation.learners["b"] = RepeatableLearner(remembering, made["b"], DEVICE)
+    federation.start("b")
+    federation.run()
+    export(kit := save(federation, "b"), tmp_path / "out.pt")
+    (model := Remembering()).load_state_dict(torch.load(tmp_path / "out.pt"))
+    assert model.memory == {"rounds": ["b1", "b2", "b4"], "calls": 0, "note": "kept at the site"}
+    shared = [blob for key, blob in federation.stores["b"].blobs.items() if key.startswith("model")]
+    assert shared
+    assert not any(b"kept at the site" in blob for blob in shared)
+    export(kit, tmp_path / "out")
+    assert safetensors.torch.load_file(tmp_path / "out").keys() == {"weight", "bias"}
+    assert "cannot hold _extra_state; export to *.pt" in caplog.text

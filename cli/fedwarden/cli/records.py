@@ -97,7 +97,7 @@ def export(
 ) -> None:
     """Write the certified model as safetensors, under its state_dict names and dtypes.
 
-    It fails if the run has no trained model.
+    A file named *.pt or *.pth is written for torch.load. It fails if the run has no trained model.
 
     Example: fedwarden export study/a model.safetensors
     """
@@ -108,7 +108,7 @@ def export(
     from fedwarden.client.tools.export import export
 
     model = export(opened, file, round_number, trained_only=trained_only)
-    print(f"wrote the certified model of round {model.round} to {file}, as safetensors")
+    print(f"wrote the certified model of round {model.round} to {file}")
 
 
 def report(kit: KitPath, file: Output, task: TaskSpec = None, images: ImagesPath = None) -> None:

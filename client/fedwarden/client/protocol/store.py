@@ -88,7 +88,7 @@ class ClientStore:
 
     def with_local(self, model: Checkpoint, round_number: int) -> Checkpoint:
         """The model of a round, with the local tensors that this site had by then."""
-        name = model.layout.of_kind("local") and self._local(round_number)
+        name = self._local(round_number)
         return model.with_local(self.blobs[name]) if name else model
 
     def write_model(self, model: Checkpoint) -> Effects:

@@ -1,13 +1,15 @@
 """Writing a certified model for use in plain PyTorch."""
 
+import io
 import logging
 from pathlib import Path
 
 import safetensors.torch
+import torch
 
 from fedwarden.client.protocol.store import ClientStore
-from fedwarden.client.training import frozen
-from fedwarden.client.training.adapter import state_dict
+from fedwarden.client.training import extra_state, frozen
+from fedwarden.client.training.adapter import local_tensors, state_dict
 from fedwarden.client.training.state import storable
 from fedwarden.common.errors import HaltedError, SetupError
 from fedwarden.common.ledger import wording
@@ -19,12 +21,15 @@ from fedwarden.common.storage.files import write_private
 
 log = logging.getLogger("fedwarden")
 ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"  # As peft names them.
+TORCH_SUFFIXES = ".pt", ".pth"
 
 
 def export(
     kit: Kit, path: Path, round_number: int | None = None, *, trained_only: bool = False
 ) -> CertifiedModel:
     """Write the run's model, or that of one round, under its `state_dict` names and dtypes.
+
+    The file is safetensors, unless its name is one for `torch.load`.
 
     Args:
         trained_only: Leave out the frozen tensors. For a peft model, write an adapter.
@@ -62,7 +67,14 @@ def export(
     }
     if history.charter.images.model:
         metadata["fedwarden.images"] = history.charter.images.model_dump_json()
-    write_private(path, safetensors.torch.save(storable(state), metadata))
+    extra = extra_state.unpack(local_tensors(checkpoint))
+    if path.suffix in TORCH_SUFFIXES:
+        torch.save(storable(state) | extra, file := io.BytesIO())
+        write_private(path, file.getvalue())
+    else:
+        write_private(path, safetensors.torch.save(storable(state), metadata))
+        if extra:
+            log.warning("safetensors cannot hold %s; export to *.pt to have it", ", ".join(extra))
     caveat = wording.caveat(history, model)
     log.log(logging.INFO if history.audits else logging.WARNING, "%s", checks)
     if caveat and caveat not in checks:

@@ -22,6 +22,10 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
 
 
+def local_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    return safetensors.torch.load(checkpoint.local) if checkpoint.local else {}
+
+
 def state_dict(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     """A checkpoint under the model's own names and dtypes, less its frozen tensors.
 
@@ -41,7 +45,7 @@ def state_dict(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
         elif slot.dtype.startswith("complex"):
             tensor = torch.complex(tensor[0::2], tensor[1::2])
         state |= dict.fromkeys(slot.names, tensor.view(slot.shape).to(getattr(torch, slot.dtype)))
-    local = safetensors.torch.load(checkpoint.local) if checkpoint.local else {}
+    local = local_tensors(checkpoint)
     for slot in layout.of_kind("local") if local else ():
         state |= dict.fromkeys(slot.names, local[slot.names[0]])
     return state
@@ -85,8 +89,8 @@ class ModelAdapter:
         )
 
     def local_state(self) -> bytes:
-        """The tensors that stay at this site, as they now are."""
-        local = self._tensors("local")
+        """The tensors and the extra state that stay at this site, as they now are."""
+        local = self._tensors("local") | self.state.extra()
         return safetensors.torch.save(storable(local), {"fedwarden.format": "1"}) if local else b""
 
     def adopt(self, layout: Layout) -> None:
@@ -106,6 +110,7 @@ class ModelAdapter:
         if self._first_local and not checkpoint.local:
             checkpoint = checkpoint.with_local(self._first_local)
         self.state.assign(state_dict(checkpoint))
+        self.state.assign_extra(local_tensors(checkpoint))
 
     def change_since(self, checkpoint: Checkpoint) -> NDArray[np.float32]:
         """What training has done to the module since `checkpoint` was loaded.

@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fedwarden.client.model.checkpoint import Checkpoint
-from fedwarden.client.training import loading
+from fedwarden.client.training import extra_state, loading
 from fedwarden.client.training.adapter import state_dict
 from fedwarden.client.training.loop import fit
 from fedwarden.client.training.preparation import PreparedTask, prepare
@@ -82,9 +82,13 @@ def _rehearse(prepared: PreparedTask, charter: Charter) -> list[str]:
             f"the states of {name} {why}, so its pooled figure is a mean of the sites'. For a "
             "curve, give it up to a few hundred `thresholds`."
         )
+    kept = extra_state.unpack(adapter.state.extra())
     return notes + [
-        f"{name} is no tensor, so it stays at this site and is in no export. Return a tensor from "
-        "get_extra_state, or load the export with strict=False."
+        f"{name} is no tensor, so it stays at this site. Export to a file named *.pt to have it."
+        if name in kept
+        else f"{name} holds an object that only a pickle could store, so it is lost in a restart "
+        "and is in no export. Return tensors, numbers, strings, lists and dicts from "
+        "get_extra_state."
         for name, value in adapter.state.items().items()
         if not torch.is_tensor(value)
     ]

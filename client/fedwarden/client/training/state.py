@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fedwarden.client.training import extra_state
 from fedwarden.client.training.wrappers import plain_name
 from fedwarden.common.errors import SetupError
 
@@ -61,6 +62,16 @@ class State:
             else:
                 own[key].data = value.to(own[key], copy=True)
 
+    def extra(self) -> dict[str, torch.Tensor]:
+        """The extra state that is no tensor, packed."""
+        return extra_state.pack(self.items())
+
+    def assign_extra(self, packed: Mapping[str, torch.Tensor]) -> None:
+        values = extra_state.unpack(packed, None if torch.cuda.is_available() else "cpu")
+        for key in self.model.state_dict(keep_vars=True) if values else ():
+            if (name := self.plain(key)) in values:
+                self.model.get_submodule(key.rpartition(".")[0]).set_extra_state(values[name])
+
     @contextmanager
     def restored(self) -> Iterator[None]:
         """Undo what running the model does to its modes, and to buffers such as observers.
@@ -68,9 +79,11 @@ class State:
         Those follow the inputs even in evaluation, and would put a site's data in its model.
         """
         modes = {module: module.training for module in self.model.modules()}
+        items = self.items()
+        extra = extra_state.pack(items)
         before = {
             name: value.detach().clone()
-            for name, value in self.items().items()
+            for name, value in items.items()
             if torch.is_tensor(value) and not isinstance(value, nn.Parameter)
             if not nn.parameter.is_lazy(value)
         }
@@ -78,6 +91,7 @@ class State:
             yield
         finally:
             self.assign(before)
+            self.assign_extra(extra)
             for module, training in modes.items():
                 module.training = training
 
