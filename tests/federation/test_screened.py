@@ -139,20 +139,20 @@ def test_keeping_the_first_samples_from_one_member_does_not_take_away_its_flags(
     assert [failure.members for failure in federation.history.failures] == [("a",)]
 
 
-def test_a_member_whose_peaks_stood_out_is_left_out_until_its_record_has_faded(kits):
+def test_a_member_whose_peaks_kept_standing_out_is_left_out_until_its_record_has_faded(kits):
     class Peaked(Scripted):
         def update(self, round_number):
             update = super().update(round_number)
-            update[:-2:100] *= 12 if round_number == 1 else 1
+            update[:-2:25] *= 10 if round_number <= 4 else 1
             return update
 
-    made = kits("abcdefghij", run={"rounds": 14}, screening={**SCREENING, "guards": ["peaks"]})
+    made = kits("abcdefghij", run={"rounds": 8}, screening={**SCREENING, "guards": ["peaks"]})
     federation = Federation(made, learners(made, SIZE) | {"j": Peaked("j", **SIZE)})
-    federation.run(lambda: federation.history.round == 1)
+    federation.run(lambda: federation.history.round == 4)
     federation.start("a")  # The record is the ledger's, so a restart changes no vote.
     federation.run()
     summed = ["j" in cohort for cohort in federation.history.lineage.cohorts.values()]
-    assert (summed[:2], any(summed)) == ([False, False], True)
+    assert (any(summed[:5]), any(summed)) == (False, True), summed
 
 
 def test_a_member_that_opens_a_false_sample_is_convicted(kits, monkeypatch):

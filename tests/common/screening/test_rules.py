@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedwarden.common import screening
+from fedwarden.common.config.settings import Screening
 from fedwarden.common.screening import hardened, samples, selection
 from support.commands import ROOT
 
@@ -128,3 +129,14 @@ def test_attackers_who_move_the_same_weights_in_different_ways_are_dropped(seed)
     kept = hardened.scope(updates, model, weights, guards=["collusion"]).kept
     assert kept.min() >= 4
     assert len(kept) >= 14
+
+
+@pytest.mark.parametrize(("odd_rounds", "barred"), [(1, False), (2, False), (3, True)])
+def test_a_spike_or_two_in_its_scores_does_not_bar_a_member(odd_rounds, barred):
+    settings, record = Screening(rule="alignins"), [0] * 10
+    for seed in range(odd_rounds):
+        updates, *rest = cohort(seed=seed)
+        updates[0, ::100] *= 12
+        record = selection.records(record, updates, *rest, settings)
+    kept = selection.select(hardened.alignins, *cohort(seed=9), 6, record)
+    assert (0 not in kept) == barred

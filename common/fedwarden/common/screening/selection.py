@@ -17,6 +17,8 @@ SECOND_LOOK: dict[Guard, float] = {"size": 9, "peaks": 18, "collusion": 9}
 # So a member's record grows by as much as their sum is over the usual, and shrinks if it is under.
 RECORDED: set[Guard] = {"peaks", "collusion"}
 USUAL_SCORE, BAD_RECORD, WORST_RECORD = 4, 6, 20
+# Honest scores also spike, and the rule deals with that round. Two spikes must not bar a member.
+LARGEST_RISE = BAD_RECORD // 2
 
 
 def rule(settings: Screening) -> Rule:
@@ -38,8 +40,8 @@ def records(
     if not guarded or len(matrix) < 3:
         return [0] * len(earlier)
     scores = matrix.result([], np.sum(hardened.guard_scores(matrix, guards), axis=0)).scores
-    totals = np.rint(np.nan_to_num(scores, posinf=0)) + earlier - USUAL_SCORE
-    return list(map(int, totals.clip(0, WORST_RECORD)))
+    rises = np.minimum(np.rint(np.nan_to_num(scores, posinf=0)) - USUAL_SCORE, LARGEST_RISE)
+    return list(map(int, (rises + earlier).clip(0, WORST_RECORD)))
 
 
 def select(
