@@ -204,3 +204,22 @@ def test_extra_state_that_is_no_tensor_is_local_and_a_pt_export_loads_strictly(
     export(kit, tmp_path / "out")
     assert safetensors.torch.load_file(tmp_path / "out").keys() == {"weight", "bias"}
     assert "cannot hold _extra_state; export to *.pt" in caplog.text
+
+
+@pytest.mark.parametrize("spoilt_in", [0, 2], ids=["from the start", "in a later round"])
+def test_extra_state_that_cannot_be_stored_is_reported_once(kits, caplog, spoilt_in):
+    def make_task(name):
+        def train(model, number):
+            model.bias.data += 0.01
+            if (name, number) == ("a", spoilt_in):
+                model.memory["note"] = Remembering
+
+        train(model := Remembering(), 0)
+        return Task(model, DATA, train=train)
+
+    made = kits("abc", run={"rounds": 4})
+    learners = {n: RepeatableLearner(make_task, made[n], DEVICE, rehearse=True) for n in made}
+    (federation := Federation(made, learners)).run()
+    assert federation.history.model.round == 4
+    told = " ".join([*learners["a"].notes, caplog.text])
+    assert told.count("_extra_state holds an object that only a pickle could store") == 1

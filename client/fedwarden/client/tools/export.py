@@ -42,10 +42,9 @@ def export(
         raise SetupError(f"{kit.path} holds no certified model yet; run `fedwarden client` first")
     model = _result(history) if round_number is None else _of_round(history, round_number)
     checkpoint = ClientStore(BlobStore(kit.state), history).model(model.digest)
-    state, checks = (
-        state_dict(checkpoint),
-        wording.checks(history.charter, unauditable=history.unauditable),
-    )
+    local = local_tensors(checkpoint)
+    state = state_dict(checkpoint, local)
+    checks = wording.checks(history.charter, unauditable=history.unauditable)
     if checkpoint.frozen and not trained_only:
         stored = frozen.read(kit.state, checkpoint.frozen)
         for slot in checkpoint.layout.of_kind("frozen"):
@@ -67,7 +66,7 @@ def export(
     }
     if history.charter.images.model:
         metadata["fedwarden.images"] = history.charter.images.model_dump_json()
-    extra = extra_state.unpack(local_tensors(checkpoint))
+    extra = extra_state.unpack(local)
     if path.suffix in TORCH_SUFFIXES:
         torch.save(storable(state) | extra, file := io.BytesIO())
         write_private(path, file.getvalue())

@@ -10,10 +10,12 @@ from torch import nn
 
 from fedwarden.client.model.checkpoint import Checkpoint
 from fedwarden.client.model.layout import COUNTER_UNIT, Layout, Slot
+from fedwarden.client.training import extra_state
 from fedwarden.client.training.frozen import Frozen
 from fedwarden.client.training.state import State, as_bytes, storable
 from fedwarden.common.errors import SetupError
 
+log = logging.getLogger("fedwarden")
 _DITHER = 2.0**-24  # Half of float32's last digit.
 
 
@@ -26,10 +28,12 @@ def local_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     return safetensors.torch.load(checkpoint.local) if checkpoint.local else {}
 
 
-def state_dict(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+def state_dict(
+    checkpoint: Checkpoint, local: dict[str, torch.Tensor] | None = None
+) -> dict[str, torch.Tensor]:
     """A checkpoint under the model's own names and dtypes, less its frozen tensors.
 
-    Tensors may share its memory.
+    Tensors may share its memory. A caller that has read its `local_tensors` may pass them.
     """
     state, layout, offset = dict[str, torch.Tensor](), checkpoint.layout, 0
     for slot in layout.of_kind("fixed", "counter"):
@@ -45,7 +49,7 @@ def state_dict(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
         elif slot.dtype.startswith("complex"):
             tensor = torch.complex(tensor[0::2], tensor[1::2])
         state |= dict.fromkeys(slot.names, tensor.view(slot.shape).to(getattr(torch, slot.dtype)))
-    local = local_tensors(checkpoint)
+    local = local or local_tensors(checkpoint)
     for slot in layout.of_kind("local") if local else ():
         state |= dict.fromkeys(slot.names, local[slot.names[0]])
     return state
@@ -60,7 +64,8 @@ class ModelAdapter:
 
     def __init__(self, model: nn.Module, layout: Layout) -> None:
         self.model, self.state, self.layout, self._own = model, State(model), layout, layout
-        self._warned: set[str] = set()
+        items = self.state.items()  # Start-up reports the extra state that is unstored already.
+        self._warned = set(extra_state.unstored(items, extra_state.pack(items)))
         self.start_here()
 
     def start_here(self) -> None:
@@ -90,7 +95,12 @@ class ModelAdapter:
 
     def local_state(self) -> bytes:
         """The tensors and the extra state that stay at this site, as they now are."""
-        local = self._tensors("local") | self.state.extra()
+        items = self.state.items()
+        local = self._tensors("local") | extra_state.pack(items)
+        for name, note in extra_state.unstored(items, local).items():
+            if name not in self._warned:
+                self._warned.add(name)
+                log.warning("%s", note)
         return safetensors.torch.save(storable(local), {"fedwarden.format": "1"}) if local else b""
 
     def adopt(self, layout: Layout) -> None:
@@ -109,8 +119,9 @@ class ModelAdapter:
         self.adopt(checkpoint.layout)
         if self._first_local and not checkpoint.local:
             checkpoint = checkpoint.with_local(self._first_local)
-        self.state.assign(state_dict(checkpoint))
-        self.state.assign_extra(local_tensors(checkpoint))
+        local = local_tensors(checkpoint)
+        self.state.assign(state_dict(checkpoint, local))
+        self.state.assign_extra(local)
 
     def change_since(self, checkpoint: Checkpoint) -> NDArray[np.float32]:
         """What training has done to the module since `checkpoint` was loaded.
@@ -148,7 +159,7 @@ class ModelAdapter:
             fixed = slot.kind == "fixed" and name not in self._warned
             if fixed and not torch.equal(now[name].cpu(), then[name]):
                 self._warned.add(name)
-                logging.getLogger("fedwarden").warning(
+                log.warning(
                     "training changes %s, which this run resets in every round. To keep the "
                     "changes, name it in the task's `local` and start a new run.",
                     name,

@@ -23,6 +23,17 @@ def pack(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return packed
 
 
+def unstored(state: Mapping[str, Any], packed: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """The entries that `pack` left out, each with a note for the user."""
+    return {
+        name: f"{name} holds an object that only a pickle could store, so it is lost in a restart "
+        "and is in no export. Return tensors, numbers, strings, lists and dicts from "
+        "get_extra_state."
+        for name, value in state.items()
+        if not torch.is_tensor(value) and name + _SUFFIX not in packed
+    }
+
+
 def unpack(tensors: Mapping[str, torch.Tensor], device: str | None = "cpu") -> dict[str, Any]:
     """What `pack` put among these tensors. With no device, each part goes back where it was."""
     return {

@@ -82,14 +82,12 @@ def _rehearse(prepared: PreparedTask, charter: Charter) -> list[str]:
             f"the states of {name} {why}, so its pooled figure is a mean of the sites'. For a "
             "curve, give it up to a few hundred `thresholds`."
         )
-    kept = extra_state.unpack(adapter.state.extra())
+    items = adapter.state.items()
+    unstored = extra_state.unstored(items, extra_state.pack(items))
     return notes + [
-        f"{name} is no tensor, so it stays at this site. Export to a file named *.pt to have it."
-        if name in kept
-        else f"{name} holds an object that only a pickle could store, so it is lost in a restart "
-        "and is in no export. Return tensors, numbers, strings, lists and dicts from "
-        "get_extra_state."
-        for name, value in adapter.state.items().items()
+        unstored.get(name)
+        or f"{name} is no tensor, so it stays at this site. Export to a file named *.pt to have it."
+        for name, value in items.items()
         if not torch.is_tensor(value)
     ]
 

@@ -62,10 +62,6 @@ class State:
             else:
                 own[key].data = value.to(own[key], copy=True)
 
-    def extra(self) -> dict[str, torch.Tensor]:
-        """The extra state that is no tensor, packed."""
-        return extra_state.pack(self.items())
-
     def assign_extra(self, packed: Mapping[str, torch.Tensor]) -> None:
         values = extra_state.unpack(packed, None if torch.cuda.is_available() else "cpu")
         for key in self.model.state_dict(keep_vars=True) if values else ():
