@@ -140,3 +140,12 @@ def test_a_spike_or_two_in_its_scores_does_not_bar_a_member(odd_rounds, barred):
         record = selection.records(record, updates, *rest, settings)
     kept = selection.select(hardened.alignins, *cohort(seed=9), 6, record)
     assert (0 not in kept) == barred
+
+
+@pytest.mark.parametrize(("score", "barred"), [(5, False), (7, True)])
+def test_the_scores_that_being_left_out_causes_do_not_keep_a_member_out(monkeypatch, score, barred):
+    monkeypatch.setattr(hardened, "guard_scores", lambda *_: [np.array([score] + [2] * 9)])
+    record = [9] + [0] * 9
+    for _ in range(3):
+        record = selection.records(record, *cohort(), Screening(rule="alignins"))
+    assert (record[0] > selection.BAD_RECORD) == barred

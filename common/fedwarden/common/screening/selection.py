@@ -19,6 +19,8 @@ RECORDED: set[Guard] = {"peaks", "collusion"}
 USUAL_SCORE, BAD_RECORD, WORST_RECORD = 4, 6, 20
 # Honest scores also spike, and the rule deals with that round. Two spikes must not bar a member.
 LARGEST_RISE = BAD_RECORD // 2
+# The model stops learning a barred member's data, which raises its scores by about this much.
+BARRED_ALLOWANCE = 2
 
 
 def rule(settings: Screening) -> Rule:
@@ -40,7 +42,8 @@ def records(
     if not guarded or len(matrix) < 3:
         return [0] * len(earlier)
     scores = matrix.result([], np.sum(hardened.guard_scores(matrix, guards), axis=0)).scores
-    rises = np.minimum(np.rint(np.nan_to_num(scores, posinf=0)) - USUAL_SCORE, LARGEST_RISE)
+    usual = USUAL_SCORE + BARRED_ALLOWANCE * (np.asarray(earlier) > BAD_RECORD)
+    rises = np.minimum(np.rint(np.nan_to_num(scores, posinf=0)) - usual, LARGEST_RISE)
     return list(map(int, (rises + earlier).clip(0, WORST_RECORD)))
 
 
