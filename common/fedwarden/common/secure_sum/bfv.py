@@ -61,6 +61,9 @@ class _Wire:
     """Moves coefficients in and out of SEAL objects, which load and save only by path."""
 
     def __init__(self) -> None:
+        # SEAL allocates megabytes for each save. Once glibc has freed a block of this size, it
+        # reuses smaller ones, and no longer asks the kernel for fresh pages every time.
+        bytes(16 << 20)
         self.context = _context()
         self.evaluator = seal.Evaluator(self.context)
         ciphertext = struct.pack("<4QB3QdQ", *self.context.first_parms_id(), 0, 2, DEGREE, 1, 1, 1)
