@@ -1,7 +1,7 @@
 PYTHON ?= python$(file < .python-version)
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench schedules fuzz chaos hosts proto
+.PHONY: install demo test test-long lint bench schedules fuzz chaos hosts proto
 
 install: .venv/installed
 
@@ -14,7 +14,10 @@ demo: install
 	$(BIN)/fedwarden demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not long"
+
+test-long: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m long
 
 lint: install
 	$(BIN)/ruff check

@@ -54,13 +54,21 @@ def test_the_coordinators_image_leaves_torch_out():
     assert "torch" not in listed
 
 
-def test_the_service_commands_run_the_federation_as_processes(tmp_path):
+@pytest.mark.parametrize(
+    ("options", "outcomes"),
+    [
+        pytest.param(["--rounds=8", "--defence=off"], [], id="brief"),
+        pytest.param([], ["repaired"], id="whole", marks=pytest.mark.long),
+    ],
+)
+def test_the_service_commands_run_the_federation_as_processes(tmp_path, options, outcomes):
     address = {"FEDWARDEN_HOST:-coordinator": "127.0.0.1", "FEDWARDEN_PORT:-8470": str(free_port())}
     defined, kits = services(**address), tmp_path / "kits"
     for volume in defined["init"]["volumes"]:
         (kits / volume.rpartition("/")[2]).mkdir(parents=True)
     for _ in range(2):  # `docker compose up` runs it on every start.
-        fedwarden(*(kits if word == "/kits" else word for word in defined["init"]["command"]))
+        command = (kits if word == "/kits" else word for word in defined["init"]["command"])
+        fedwarden(*command, *options)
     with Parties(tmp_path) as parties:
         for name in PARTIES:
             alone = shutil.copytree(kits / name, tmp_path / name / "kit")
@@ -73,7 +81,4 @@ def test_the_service_commands_run_the_federation_as_processes(tmp_path):
         parties.wait()
     fedwarden(*probe, tmp_path / "a/kit", expect=1)
     state = status(tmp_path / "a/kit")
-    assert (state["state"], [i["outcome"] for i in state["incidents"]]) == (
-        "finished",
-        ["repaired"],
-    )
+    assert (state["state"], [i["outcome"] for i in state["incidents"]]) == ("finished", outcomes)

@@ -39,6 +39,7 @@ def test_an_example_learns(kits, sample, monkeypatch, example):
     trained(kits, example)
 
 
+@pytest.mark.long
 def test_fine_tuning_leaves_the_pretrained_backbone_as_it_was(kits, sample, monkeypatch):
     from huggingface_hub import hf_hub_download
 

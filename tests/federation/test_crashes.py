@@ -59,7 +59,9 @@ class Unreliable(Federation):
             self.rng = rng
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=pytest.mark.long if n >= 10 else ()) for n in range(30)]
+)
 def test_crashes_anywhere_give_the_model_of_an_undisturbed_run(kits, seed):
     made = kits(run={"rounds": 4, "cohort": 4})
     calm = federate(made, {"attacks": {3}})

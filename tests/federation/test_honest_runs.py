@@ -50,7 +50,7 @@ def fedavg(tasks):
     return model
 
 
-@pytest.mark.parametrize("skew", [100, 0.3])
+@pytest.mark.parametrize("skew", [pytest.param(100, marks=pytest.mark.long), 0.3])
 @pytest.mark.parametrize("sizes", [(400,) * 5, (40, 60, 150, 800, 4000)], ids=["even", "100 times"])
 def test_accuracy_is_that_of_plain_fedavg_and_no_round_is_lost(kits, sizes, skew):
     made = kits(run={"rounds": ROUNDS, "claim_ratio": 0})

@@ -20,7 +20,9 @@ from stress import adversary, schedules
 from support.commands import ROOT
 
 
-@pytest.mark.parametrize("first", [0, 60])
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(60, 300, 60))]
+)
 def test_schedules_keep_every_promise(tmp_path, first):
     totals = schedules.run(range(first, first + 60), tmp_path)
     assert totals["finished"] > 48

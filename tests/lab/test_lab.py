@@ -38,6 +38,7 @@ steps = 5
 """
 
 
+@pytest.mark.long
 def test_a_sweep_resumes_and_gives_the_same_results_on_dask(tmp_path, monkeypatch):
     (tmp_path / "small.toml").write_bytes(SMALL.replace("\n", "\r\n").encode("utf-8-sig"))
     experiment = documents.read(tmp_path / "small.toml", Experiment)

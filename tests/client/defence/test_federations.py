@@ -54,7 +54,11 @@ def test_a_residual_network_with_batchnorm_and_another_trigger(kits):
     "rates",
     [
         pytest.param([0.0003, 0.001, 0.003, 0.01, 0.01], id="warm-up"),
-        pytest.param([0.01, 0.01, 0.01, 0.004, 0.002, 0.001, 0.001, 0.015, 0.01], id="restart"),
+        pytest.param(
+            [0.01, 0.01, 0.01, 0.004, 0.002, 0.001, 0.001, 0.015, 0.01],
+            id="restart",
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_an_honest_learning_rate_raises_an_alarm_but_no_repair(kits, rates):
@@ -70,6 +74,7 @@ def test_an_honest_learning_rate_raises_an_alarm_but_no_repair(kits, rates):
     assert history.model.round == len(rates)
 
 
+@pytest.mark.long
 def test_a_large_client_that_joins_late_raises_an_alarm_but_no_repair(kits):
     def make_task(name):
         return Task(demo_task.make_model(), share(name, 5000 if name == "d" else 500))
