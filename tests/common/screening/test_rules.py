@@ -131,8 +131,8 @@ def test_attackers_who_move_the_same_weights_in_different_ways_are_dropped(seed)
     assert len(kept) >= 14
 
 
-@pytest.mark.parametrize(("odd_rounds", "barred"), [(1, False), (2, False), (3, True)])
-def test_a_spike_or_two_in_its_scores_does_not_bar_a_member(odd_rounds, barred):
+@pytest.mark.parametrize(("odd_rounds", "barred"), [(1, False), (2, True)])
+def test_one_spike_in_its_scores_does_not_bar_a_member(odd_rounds, barred):
     settings, record = Screening(rule="alignins"), [0] * 10
     for seed in range(odd_rounds):
         updates, *rest = cohort(seed=seed)
@@ -142,7 +142,7 @@ def test_a_spike_or_two_in_its_scores_does_not_bar_a_member(odd_rounds, barred):
     assert (0 not in kept) == barred
 
 
-@pytest.mark.parametrize(("score", "barred"), [(5, False), (7, True)])
+@pytest.mark.parametrize(("score", "barred"), [(4, False), (5, True)])
 def test_the_scores_that_being_left_out_causes_do_not_keep_a_member_out(monkeypatch, score, barred):
     monkeypatch.setattr(hardened, "guard_scores", lambda *_: [np.array([score] + [2] * 9)])
     record = [9] + [0] * 9

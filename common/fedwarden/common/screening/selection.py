@@ -17,10 +17,11 @@ SECOND_LOOK: dict[Guard, float] = {"size": 9, "peaks": 18, "collusion": 9}
 # So a member's record grows by as much as their sum is over the usual, and shrinks if it is under.
 RECORDED: set[Guard] = {"peaks", "collusion"}
 USUAL_SCORE, BAD_RECORD, WORST_RECORD = 4, 6, 20
-# Honest scores also spike, and the rule deals with that round. Two spikes must not bar a member.
-LARGEST_RISE = BAD_RECORD // 2
-# The model stops learning a barred member's data, which raises its scores by about this much.
-BARRED_ALLOWANCE = 2
+# Honest scores also spike, and the rule deals with that round. One spike must not bar a member.
+LARGEST_RISE = BAD_RECORD
+# The model stops learning a barred member's data, which raises its scores. A larger allowance for
+# that would let faint attackers back in too.
+BARRED_ALLOWANCE = 1
 
 
 def rule(settings: Screening) -> Rule:
